@@ -1,0 +1,3 @@
+from trueact.cli import main
+
+main()

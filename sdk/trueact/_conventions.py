@@ -1,0 +1,84 @@
+"""What frameworks and tool protocols mean by their types, known by name and never imported."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from trueact._failures import lineage
+
+_PAUSES = frozenset(
+    {
+        "langgraph.GraphBubbleUp",
+        "google.NodeInterruptedError",
+        "pydantic_ai.ApprovalRequired",
+        "pydantic_ai.CallDeferred",
+        "pydantic_ai.SkipToolExecution",
+        "agent_framework.MiddlewareTermination",
+        "mcp.UrlElicitationRequiredError",
+    }
+)
+_INJECTED_TYPES = frozenset(
+    {
+        "langgraph.ToolRuntime",
+        "langgraph.Runtime",
+        "langchain_core.InjectedToolArg",
+        "langchain_core.RunnableConfig",
+        "langchain_core.BaseCallbackManager",
+        "langchain_core.BaseRunManager",
+        "autogen_core.CancellationToken",
+        "google.ReadonlyContext",
+        "google.LiveRequestQueue",
+        "agents.RunContextWrapper",
+        "pydantic_ai.RunContext",
+        "agent_framework.FunctionInvocationContext",
+        "mcp.Context",
+        "fastmcp.Context",
+    }
+)
+# For annotations that cannot be resolved, such as those imported under `TYPE_CHECKING`.
+_INJECTED_WORDS = re.compile(
+    r"\b(ToolRuntime|Injected\w+|RunnableConfig|ToolContext|RunContext(Wrapper)?)\b"
+)
+_INJECTED_NAMES = frozenset({"cancellation_token", "tool_context", "run_manager", "callbacks"})
+
+
+def is_pause(error: BaseException) -> bool:
+    """Whether this exception is a framework's control flow rather than a failure."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_pause, error.exceptions))
+    return not _PAUSES.isdisjoint(lineage(type(error)))
+
+
+def awaits_approval(injected: Mapping[str, Any]) -> bool:
+    """Whether the tool asked ADK for a confirmation, which makes its result a placeholder."""
+    return any(
+        "google.ReadonlyContext" in lineage(type(context))
+        and getattr(context, "function_call_id", None)
+        in getattr(getattr(context, "actions", None), "requested_tool_confirmations", ())
+        for context in injected.values()
+    )
+
+
+def is_injected(name: str, annotation: object) -> bool:
+    """Whether a framework fills this parameter in, so that it says nothing about the intent."""
+    return name in _INJECTED_NAMES or _names_injected_type(annotation)
+
+
+def reports_failure(result: object) -> bool:
+    """The default for `failed`: a result that flags itself as a failure beyond any doubt."""
+    if isinstance(result, Mapping):
+        succeeded = result.get("ok"), result.get("success")
+        return any(flag is False for flag in succeeded) or result.get("isError") is True
+    if "langchain_core.ToolMessage" in lineage(type(result)):
+        return getattr(result, "status", None) == "error"
+    return getattr(result, "is_error", None) is True or getattr(result, "isError", None) is True
+
+
+def _names_injected_type(annotation: Any) -> bool:
+    if isinstance(annotation, str):
+        return bool(_INJECTED_WORDS.search(annotation))
+    origin = getattr(annotation, "__origin__", annotation)
+    kind = origin if isinstance(origin, type) else type(annotation)
+    return not _INJECTED_TYPES.isdisjoint(lineage(kind)) or any(
+        _names_injected_type(part) for part in get_args(annotation) if not isinstance(part, str)
+    )

@@ -1,0 +1,114 @@
+"""Running the state machine against a real clock and ledger."""
+
+import functools
+import random
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from trueact._commands import (
+    Command,
+    Detach,
+    Flow,
+    Intent,
+    Latest,
+    Read,
+    Rules,
+    Sleep,
+    Write,
+)
+from trueact._errors import LedgerError
+from trueact._heartbeat import heartbeat
+from trueact._protocol import Machine
+from trueact._record import Reply
+from trueact._runtimes import Blocking, Runtime, drive, on_thread
+from trueact.ledger._interface import Ledger
+
+# Not the shared generator, whose sequence an application may have seeded.
+_jitter = random.SystemRandom().random
+
+
+class Performer(Protocol):
+    async def perform(self, command: Command) -> Any:
+        """Carry out a command that involves the user's code or telemetry."""
+
+
+class Driver:
+    def __init__(
+        self,
+        rules: Rules,
+        intent: Intent,
+        ledger: Callable[[], Ledger],
+        runtime: Runtime,
+        performer: Performer,
+    ) -> None:
+        self.machine = Machine(rules, intent, _jitter)
+        self.has_slept = False
+        self._owner = intent.draft.owner
+        self._find_ledger = ledger
+        self._ledger: Ledger | None = None
+        self._runtime = runtime
+        self._performer = performer
+
+    async def run(self, flow: Flow[Any]) -> Any:
+        """Run `flow` until it has an answer. If cut off, let go of the claim and raise."""
+        try:
+            return await self._run(flow, self._runtime)
+        except BaseException as cut:
+            if self._ledger is not None:
+                await self._runtime.let_go(self._abandon, not isinstance(cut, GeneratorExit))
+            raise
+
+    async def _run(self, flow: Flow[Any], runtime: Runtime) -> Any:
+        value = None
+        while True:
+            self.machine.now = time.monotonic()
+            try:
+                command = flow.send(value)
+            except StopIteration as finished:
+                heartbeat.drop(self._owner)
+                return finished.value
+            match command:
+                case Sleep(seconds):
+                    self.has_slept, value = True, None
+                    await runtime.sleep(seconds)
+                case Read() | Latest() | Write():
+                    value = await self._ask(command, runtime)
+                case Detach(outcome):
+                    on_thread(functools.partial(self._finish_alone, flow))
+                    return outcome
+                case _:
+                    value = await self._performer.perform(command)
+
+    async def _ask(self, command: Read | Latest | Write, runtime: Runtime) -> Reply | LedgerError:
+        ledger = self._ledger = self._ledger or self._find_ledger()
+        operation = functools.partial(self._apply, ledger, command)
+        return await runtime.ask(operation) if ledger.blocking else operation()
+
+    def _apply(self, ledger: Ledger, command: Read | Latest | Write) -> Reply | LedgerError:
+        try:
+            if isinstance(command, Read):
+                return ledger.read(command.call_id)
+            if isinstance(command, Latest):
+                return ledger.latest(command.lane, command.other_than)
+            record = command.record
+            if record.owner != self._owner:
+                heartbeat.drop(self._owner)
+            reply = ledger.write(record, durable=command.durable, unless_held=command.unless_held)
+            if reply.stored and record.owner == self._owner:
+                heartbeat.keep(ledger, record)
+            return reply
+        except LedgerError as error:
+            return error
+
+    def _finish_alone(self, flow: Flow[Any]) -> None:
+        try:
+            drive(self._run(flow, Blocking()))
+        except BaseException:
+            self._abandon()
+
+    def _abandon(self) -> None:
+        try:
+            drive(self._run(self.machine.abandon(), Blocking()))
+        finally:
+            heartbeat.drop(self._owner)

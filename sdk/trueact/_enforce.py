@@ -1,0 +1,97 @@
+"""A protected call, from its arguments to its answer."""
+
+from dataclasses import replace
+
+from trueact import _answers
+from trueact._call import Call
+from trueact._commands import Answer, Intent, Outcome
+from trueact._driver import Driver
+from trueact._errors import ResultLost
+from trueact._identity import identify, unrecorded
+from trueact._invocation import Delivery, Invocation
+from trueact._record import State
+from trueact._settings import current_ledger, settings
+from trueact._values import Unencodable, decode
+
+_TURNED_AWAY = {
+    Answer.KEY_CONFLICT,
+    Answer.BARRED,
+    Answer.SWITCHED_OFF,
+    Answer.RIVAL_INSTANCE,
+    Answer.LEDGER_DOWN,
+}
+
+
+class Enforced(Invocation):
+    async def _carry_out(self) -> Delivery:
+        tool, frame = self._tool, self._frame
+        if tool.policy.kind == "read":
+            self._identity = unrecorded(tool)
+        else:
+            if frame is not None and frame.steps_done and frame.between_steps is not None:
+                frame.between_steps()
+            self._identity = identify(tool, self._arguments, self._run, frame, settings())
+        intent = self._identity.intent
+        intent.draft.trace_id = self._trace.trace_id
+        saboteur = self._enlist_chaos(intent)
+        if refusal := await self._refusal(intent.draft.id):
+            self._report(self._call("reported", State.FAILED, refusal), None)
+            return Delivery(error=refusal)
+        driver = Driver(tool.rules, intent, current_ledger, self._runtime, self._performer)
+        outcome: Outcome = await driver.run(driver.machine.call())
+        if saboteur is not None:
+            await saboteur.finish()
+        delivery = self._delivery(outcome, intent)
+        self._report(self._describe(outcome, delivery), delivery.value)
+        return delivery
+
+    def _delivery(self, outcome: Outcome, intent: Intent) -> Delivery:
+        tool, record = self._tool, outcome.record
+        if outcome.answer is Answer.AS_ATTEMPTED:
+            assert outcome.attempt is not None
+            return Delivery.of(outcome.attempt)
+        if outcome.answer is not Answer.RESULT:
+            return Delivery(error=_answers.failure(tool, outcome))
+        # With no tenant, a business key is all that two strangers need to have in common.
+        strangers = record.conversation != intent.draft.conversation and record.tenant is None
+        if not (intent.business and strangers):
+            if outcome.result is not None:
+                return Delivery(outcome.result.value)
+            if record.result is not None:
+                try:
+                    return Delivery(decode(record.result, tool.annotations.get("return")))
+                except Unencodable as problem:
+                    self._trace.unreplayable(str(problem))
+        stand_in = _answers.stand_in(tool, record.id)
+        return Delivery(error=stand_in) if isinstance(stand_in, ResultLost) else Delivery(stand_in)
+
+    def _describe(self, outcome: Outcome, delivery: Delivery) -> Call:
+        record, state = outcome.record, outcome.record.state
+        if outcome.answer in _TURNED_AWAY:
+            return self._call("reported", State.FAILED, delivery.error)
+        if outcome.answer is Answer.IN_DOUBT:
+            state = State.IN_DOUBT
+        elif outcome.answer is Answer.AS_ATTEMPTED and self._tool.policy.kind == "read":
+            state = State.FAILED
+        elif state is State.FAILED and record.stepped:
+            state = State.PARTIAL
+
+        if outcome.answer is Answer.RESULT:
+            call = self._call("success", state, None)
+        elif outcome.attempt is not None and outcome.attempt.passes:
+            call = self._call(None, state, None)
+        else:
+            call = self._call("reported", state, delivery.error)
+        reference = record.id if call.reference else None
+        return replace(call, replayed=outcome.replayed, key=record.key, reference=reference)
+
+    def _report(self, call: Call, result: object) -> None:
+        frame, identity = self._frame, self._identity
+        if frame is not None and identity is not None and self._performer.is_recorded:
+            if call.effect != "absent" and not frame.is_check:
+                frame.on_effect()
+            if call.outcome in ("success", "silent"):
+                frame.steps_done += 1
+            elif identity.place is not None:
+                frame.give_back(identity.subject, identity.place)
+        super()._report(call, result)

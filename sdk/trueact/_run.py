@@ -1,0 +1,186 @@
+"""One unit of an agent's work, and what really happened in it."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar, Token
+from types import TracebackType
+from typing import Self
+from uuid import UUID
+
+from trueact._call import Call, Outcome
+from trueact._conventions import is_pause
+from trueact._errors import ConfigError
+from trueact._telemetry.runs import RunTrace
+
+_MAX_ID_LENGTH = 1000
+_FATES = {
+    "absent": "did not go through",
+    "partial": "went through only in part",
+    "conflict": "ran into a conflict and needs a person to look",
+    "unknown": "may or may not have gone through",
+}
+
+_active: ContextVar["Run | None"] = ContextVar("trueact_run", default=None)
+
+
+class Run:
+    """What `trueact.run` gives."""
+
+    def __init__(
+        self, id: str | None, conversation: str | None, tenant: str | None, agent: str | None = None
+    ) -> None:
+        self.id = id or os.urandom(16).hex()
+        self.conversation = conversation or self.id
+        self.tenant = tenant
+        self._trace = RunTrace(self.id, conversation or id, agent)
+        self._calls: list[Call] = []
+        self._told: set[int] = set()  # Positions in `_calls`.
+        self._lock = threading.RLock()
+        self._token: Token[Run | None] | None = None
+        self._enclosing: Run | None = None
+        self._is_stray = False
+        self._ending: BaseException | None = None
+        self._open_parts = 1  # The block itself, and each check still running in observe mode.
+
+    @property
+    def calls(self) -> list[Call]:
+        """The calls that have ended, in that order."""
+        with self._lock:
+            return list(self._calls)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """How the run has gone so far; `None` if a framework's pause ended it."""
+        if self._ending is not None:
+            return None if is_pause(self._ending) else "aborted"
+        failures = self._unrecovered()
+        if not failures:
+            return "success"
+        return "reported" if failures.keys() <= self._told else "silent"
+
+    def notice(self) -> str:
+        """Words for the user on each unrecovered failure, or `""`. They count as told."""
+        # A silent call with a healthy effect is known only to the chaos that broke it.
+        known = {
+            position: call
+            for position, call in self._unrecovered().items()
+            if call.outcome != "silent" or call.error is not None
+        }
+        self._told.update(known)
+        lines = (
+            f"{call.tool} {_FATES.get(call.effect, 'went through, but ended in an error')}"
+            + (f" (reference {call.reference})." if call.reference else ".")
+            for call in {call._subject: call for call in known.values()}.values()
+        )
+        return "\n".join(lines)
+
+    def __enter__(self) -> Self:
+        if self._token is not None:
+            raise ConfigError("A run is entered once. To resume it, call trueact.run(id) again.")
+        self._enclosing = active_run()
+        if self.tenant is None and self._enclosing is not None:
+            self.tenant = self._enclosing.tenant
+        self._token = _active.set(self)
+        self._trace.start()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        assert self._token is not None
+        self._ending = error
+        try:
+            _active.reset(self._token)
+        except ValueError:
+            # A generator was closed from another task, and its consumer's context still has us.
+            self._is_stray = True
+        self._trace.leave()
+        self._close_part()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def _add(self, call: Call) -> None:
+        with self._lock:
+            self._calls.append(call)
+
+    def _add_unchecked(self, call: Call) -> Callable[[Call], None]:
+        """List a call now, and keep the run's span open until it is replaced by its verdict."""
+        with self._lock:
+            position = len(self._calls)
+            self._calls.append(call)
+            self._open_parts += 1
+
+        def revise(checked: Call) -> None:
+            self._calls[position] = checked
+            self._close_part()
+
+        return revise
+
+    def _close_part(self) -> None:
+        with self._lock:
+            self._open_parts -= 1
+            if not self._open_parts:
+                faults = [fault for call in self._calls for fault in call.faults]
+                self._trace.end(self.outcome, self._ending, faults)
+
+    def _unrecovered(self) -> dict[int, Call]:
+        """Failures that no later success of the same call has made good."""
+        failures: dict[int, Call] = {}
+        recovered: set[str] = set()
+        sent: set[str] = set()
+        for position, call in reversed(list(enumerate(self.calls))):
+            # A step that plainly failed is for its outer call to report or work around.
+            handled = call._is_step and call.outcome == "reported" and call.effect == "absent"
+            # Replaying a wrong result puts nothing right.
+            made_good = call._subject in (sent if call.outcome == "silent" else recovered)
+            if call.outcome == "success":
+                if not call.replayed:
+                    sent.add(call._subject)
+                recovered.add(call._subject)
+            elif call.outcome is not None and not handled and not made_good:
+                failures[position] = call
+        return dict(reversed(failures.items()))
+
+
+def run(
+    id: str | int | UUID | None = None,
+    conversation: str | int | UUID | None = None,
+    tenant: str | int | UUID | None = None,
+) -> Run:
+    """Mark one unit of an agent's work, with `with` or `async with`.
+
+    Within a run, the same call has one effect. The same `id` again is a resume, and no `id` is a
+    fresh run. The conversation defaults to the id, and the tenant to that of an enclosing run.
+    """
+    return Run(_text("id", id), _text("conversation", conversation), _text("tenant", tenant))
+
+
+def active_run() -> Run | None:
+    found = _active.get()
+    while found is not None and found._is_stray:
+        found = found._enclosing
+    return found
+
+
+def _text(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    text = str(value) if isinstance(value, str | int | UUID) else ""
+    if not 0 < len(text) <= _MAX_ID_LENGTH or text != text.encode(errors="replace").decode():
+        raise ConfigError(
+            f"A run's {name} must be an integer, a UUID or 1 to {_MAX_ID_LENGTH} characters."
+        )
+    return text

@@ -1,0 +1,138 @@
+"""Settings: `configure` first, then the environment, then the defaults."""
+
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trueact._errors import ConfigError, suggest
+from trueact._forking import in_child
+from trueact._policy import Duration, to_seconds
+from trueact.ledger._interface import Ledger
+from trueact.ledger._urls import DEFAULT_URL, open_ledger
+
+Mode = Literal["enforce", "observe"]
+_MODES = ("enforce", "observe")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    namespace: str
+    lease: float
+    retention: float
+
+
+_configured: dict[str, Any] = {}
+_ledgers: dict[str, Ledger] = {}
+_lock = threading.Lock()
+
+
+def configure(
+    *,
+    ledger: str | None = None,
+    namespace: str | None = None,
+    lease: Duration | None = None,
+    retention: Duration | None = None,
+    mode: Mode | None = None,
+    chaos: bool | None = None,
+    **misspelt: Any,
+) -> None:
+    """Set options for the whole process, ahead of the `TRUEACT_*` variables of the same names.
+
+    Options that are left out stay as they are. `chaos=False` locks chaos off.
+    """
+    options: dict[str, Any] = {
+        "ledger": ledger,
+        "namespace": namespace,
+        "lease": lease,
+        "retention": retention,
+        "mode": mode,
+        "chaos": chaos,
+    }
+    for name in misspelt:
+        raise ConfigError(f"configure() has no option {name!r}. {suggest(name, options)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, kind in (("ledger", str), ("namespace", str), ("mode", str), ("chaos", bool)):
+        if name in given and not isinstance(given[name], kind):
+            raise ConfigError(f"configure({name}=...) takes a {kind.__name__}.")
+    _read(given)
+    _mode(given)
+    with _lock:
+        if ledger is not None:
+            # Naming a ledger opens it anew, so `memory://` gives each test an empty one.
+            _ledgers[ledger] = open_ledger(ledger)
+        _configured.update(given)
+
+
+def settings() -> Settings:
+    return _read(_configured)
+
+
+def is_observing() -> bool:
+    return _mode(_configured) == "observe"
+
+
+def chaos_allowed() -> bool:
+    return bool(_configured.get("chaos", True))
+
+
+def current_ledger() -> Ledger:
+    url = _configured.get("ledger") or variable("TRUEACT_LEDGER") or DEFAULT_URL
+    with _lock:
+        if url not in _ledgers:
+            _ledgers[url] = open_ledger(url)
+        return _ledgers[url]
+
+
+def reset() -> None:
+    """Forget `configure` and close every ledger."""
+    with _lock:
+        ledgers = list(_ledgers.values())
+        _ledgers.clear()
+        _configured.clear()
+    for ledger in ledgers:
+        ledger.close()
+
+
+def variable(name: str) -> str:
+    """An environment variable without the blanks and quotes that env files leave on it."""
+    text = os.environ.get(name, "").strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "\"'" else text
+
+
+def _mode(configured: dict[str, Any]) -> str:
+    mode: str = (configured.get("mode") or variable("TRUEACT_MODE") or "enforce").lower()
+    if mode not in _MODES:
+        raise ConfigError(f"There is no TRUEACT_MODE {mode!r}. {suggest(mode, _MODES)}")
+    return mode
+
+
+def _read(configured: dict[str, Any]) -> Settings:
+    namespace = configured.get("namespace", variable("TRUEACT_NAMESPACE"))
+    if not namespace.isprintable() or len(namespace) > 200:
+        raise ConfigError("TRUEACT_NAMESPACE must be at most 200 printable characters.")
+    return Settings(
+        namespace=namespace,
+        lease=_seconds(configured, "lease", 15.0),
+        retention=_seconds(configured, "retention", 7 * 86400.0),
+    )
+
+
+def _seconds(configured: dict[str, Any], name: str, default: float) -> float:
+    source = f"configure({name}=...)" if name in configured else f"TRUEACT_{name.upper()}"
+    try:
+        given = configured[name] if name in configured else float(variable(source) or default)
+        seconds = to_seconds(given)
+    except ValueError:
+        seconds = 0
+    if not seconds:
+        raise ConfigError(f"{source} must be a positive number of seconds, such as {default:g}.")
+    return seconds
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+in_child(_renew_lock)

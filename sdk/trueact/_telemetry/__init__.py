@@ -1,0 +1,1 @@
+"""Spans, metrics and log events. Nothing in here may break a call."""

@@ -1,0 +1,174 @@
+"""What a call tells the tracing backend and the log."""
+
+import inspect
+import time
+
+from opentelemetry import trace
+
+from trueact._arguments import Arguments
+from trueact._call import Call
+from trueact._commands import Attempt
+from trueact._context import model_call_id, open_frame
+from trueact._record import Record
+from trueact._secrets import redacted_json
+from trueact._settings import variable
+from trueact._telemetry import instruments, names
+from trueact._telemetry.export import tracer
+from trueact._telemetry.logs import Level, log, quietly
+from trueact._telemetry.runs import RunTrace
+from trueact._telemetry.spans import Scope
+from trueact._tool import Tool
+
+_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
+
+class CallTrace(Scope):
+    def __init__(self, tool: Tool, arguments: Arguments, run: RunTrace | None) -> None:
+        self.key: str | None = None
+        self.attempts = 0
+        self.may_borrow = True
+        self.trace_id: str | None = None
+        self._tool = tool
+        self._arguments = arguments
+        self._run = run
+        self._reference: str | None = None
+        self._shown_arguments: str | None = None
+        self._content = ""
+
+    @quietly
+    def start(self) -> None:
+        self._began = time.monotonic()
+        tool = self._tool
+        self._content = variable(_CONTENT).upper()
+        if self._content in ("SPAN_ONLY", "EVENT_ONLY", "SPAN_AND_EVENT"):
+            self._shown_arguments = redacted_json(self._arguments.given(), self._secrets())
+        if tracer() is None:
+            return
+        shown = self._shown_arguments if "SPAN" in self._content else None
+        is_outermost = open_frame() is None
+        attributes = {
+            names.OPERATION: "execute_tool",
+            names.TOOL_NAME: tool.label,
+            names.TOOL_TYPE: "function",
+            names.TOOL_DESCRIPTION: (inspect.getdoc(tool.function) or "").partition("\n")[0]
+            or None,
+            names.TOOL_CALL_ID: model_call_id.get() if is_outermost else None,
+            names.TOOL_ARGUMENTS: shown,
+            names.INPUT: shown,
+            names.REPLAYED: False,  # Also marks the span as taken; see `_frameworks_span`.
+            **(self._run.attributes if self._run else {}),
+        }
+        self._open(f"execute_tool {tool.label}", attributes, self._frameworks_span())
+        if self.span is not None and self.span.get_span_context().is_valid:
+            self.trace_id = trace.format_trace_id(self.span.get_span_context().trace_id)
+
+    def sending(self, record: Record, repair: bool) -> None:
+        self.key, self._reference = record.key, record.id
+        self.attempts += not repair
+
+    @quietly
+    def attempted(self, attempt: Attempt, repair: bool) -> None:
+        event = "trueact.repair" if repair else "trueact.attempt"
+        ending = "overdue" if attempt.overdue else attempt.ending.value
+        fields = {"attempt": self.attempts, "ending": ending, "error": attempt.label or None}
+        self._event(event, fields)
+        if attempt.label:
+            self._log("info", event, **fields)
+
+    @quietly
+    def checked(self, seen: str) -> None:
+        self._event("trueact.check", {"verdict": str(seen)})
+
+    @quietly
+    def shown(self, seconds: float, near_settle: bool) -> None:
+        instruments.record({names.TOOL_NAME: self._tool.label}, **{instruments.EFFECT_LAG: seconds})
+        if near_settle:
+            advice = "An effect took nearly or more than `settle` to show. Raise settle."
+            settle = self._tool.policy.settle
+            self._log(
+                "warning",
+                "trueact.slow_effect",
+                seconds=round(seconds, 3),
+                settle=settle,
+                advice=advice,
+            )
+
+    def late(self, state: str, resent: bool) -> None:
+        level: Level = "error" if resent else "warning"
+        self._log(level, "trueact.late_outcome", state=str(state), may_be_duplicated=resent)
+
+    def callback_failed(self, which: str, problem: str) -> None:
+        self._log("error", "trueact.callback_failed", callback=which, problem=problem)
+
+    def unreplayable(self, problem: str) -> None:
+        self._log("warning", "trueact.result_not_replayed", problem=problem)
+
+    @quietly
+    def would_refuse(self) -> None:
+        self._event("trueact.would_refuse", {})
+        self._log("warning", "trueact.would_refuse")
+
+    @quietly
+    def end(self, call: Call, result: object, ended_at: int | None = None) -> None:
+        error = call.error or ("silent_failure" if call.outcome == "silent" else None)
+        shown_result = None
+        if self._shown_arguments is not None and call.outcome in ("success", "silent"):
+            shown_result = redacted_json(result, self._secrets())
+        if self._is_recording():
+            self._set(
+                {
+                    names.OUTCOME: call.outcome,
+                    names.FIRST_OUTCOME: call.first_outcome,
+                    names.EFFECT: call.effect,
+                    names.ATTEMPTS: call.attempts,
+                    names.REPLAYED: call.replayed,
+                    names.KEY: call.key,
+                    names.REFERENCE: call.reference,
+                    names.CHAOS_FAULTS: call.faults or None,
+                    names.TOOL_RESULT: shown_result if "SPAN" in self._content else None,
+                }
+            )
+        self._close(error, ended_at)
+        seconds = (
+            self._elapsed() - (time.time_ns() - ended_at) / 1e9 if ended_at else self._elapsed()
+        )
+        instruments.record(
+            {
+                names.TOOL_NAME: call.tool,
+                names.OUTCOME: call.outcome,
+                names.EFFECT: call.effect,
+                names.ERROR_TYPE: error,
+            },
+            **{instruments.TOOL_DURATION: max(0.0, seconds), instruments.ATTEMPTS: call.attempts},
+        )
+        self._reference = call.reference
+        is_worrying = call.outcome == "silent" or call.effect not in ("applied", "absent")
+        content = {"arguments": self._shown_arguments, "result": shown_result}
+        self._log(
+            "warning" if is_worrying else "info" if error else "debug",
+            "trueact.call",
+            outcome=call.outcome,
+            effect=call.effect,
+            attempts=call.attempts,
+            replayed=call.replayed,
+            error=error,
+            **(content if "EVENT" in self._content and self._shown_arguments else {}),
+        )
+
+    def _frameworks_span(self) -> trace.Span | None:
+        """The span that a framework opened for this very call, if there is one."""
+        span = trace.get_current_span()
+        attributes = getattr(span, "attributes", None) or {}
+        is_this_tool = attributes.get(names.TOOL_NAME) in (
+            self._tool.label,
+            self._tool.function.__name__,
+        )
+        is_tool_span = attributes.get(names.OPERATION) == "execute_tool"
+        is_free = span.is_recording() and names.REPLAYED not in attributes
+        return span if is_this_tool and is_tool_span and is_free and self.may_borrow else None
+
+    def _secrets(self) -> list[str]:
+        return self._arguments.secret_texts()
+
+    def _log(self, level: Level, event: str, **fields: object) -> None:
+        log(level, event, tool=self._tool.label, reference=self._reference, **fields)

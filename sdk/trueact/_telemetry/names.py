@@ -1,0 +1,23 @@
+"""Attribute names. The `gen_ai` ones are spelt out because their package marks them unstable."""
+
+OPERATION = "gen_ai.operation.name"
+TOOL_NAME = "gen_ai.tool.name"
+TOOL_TYPE = "gen_ai.tool.type"
+TOOL_DESCRIPTION = "gen_ai.tool.description"
+TOOL_CALL_ID = "gen_ai.tool.call.id"
+TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
+TOOL_RESULT = "gen_ai.tool.call.result"
+AGENT_NAME = "gen_ai.agent.name"
+CONVERSATION = "gen_ai.conversation.id"
+ERROR_TYPE = "error.type"
+INPUT = "input.value"  # What Phoenix shows in its input pane.
+
+OUTCOME = "trueact.outcome"
+FIRST_OUTCOME = "trueact.first_outcome"
+EFFECT = "trueact.effect"
+ATTEMPTS = "trueact.attempts"
+REPLAYED = "trueact.replayed"
+KEY = "trueact.key"
+REFERENCE = "trueact.reference"
+RUN = "trueact.run.id"
+CHAOS_FAULTS = "trueact.chaos.faults"

@@ -1,0 +1,42 @@
+"""`TRUEACT_SPANS`: each of Trueact's spans as one line of JSON."""
+
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+
+from trueact._settings import variable
+from trueact._telemetry.logs import log_once, quietly
+
+_attached: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class SpanFile(SpanProcessor):
+    @classmethod
+    def attach(cls, provider: Any) -> None:
+        if provider not in _attached:
+            _attached.add(provider)
+            provider.add_span_processor(cls())
+
+    @quietly
+    def on_end(self, span: ReadableSpan) -> None:
+        name = variable("TRUEACT_SPANS")
+        if not name or not any(key.startswith("trueact.") for key in span.attributes or ()):
+            return
+        line = span.to_json(indent=None).encode() + b"\n"
+        try:
+            path = Path(name).expanduser()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # One unbuffered append, so that processes can share the file and a kill loses nothing.
+            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            try:
+                os.write(descriptor, line)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            log_once("trueact.not_exporting", advice=f"Cannot write TRUEACT_SPANS: {error}")
+
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        return True

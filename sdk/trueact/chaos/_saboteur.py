@@ -1,0 +1,170 @@
+"""Applying faults to one call."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+import typing
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from trueact._arguments import Arguments
+from trueact._commands import Reading, Seen
+from trueact._driver import Driver
+from trueact._runtimes import Job, Runtime
+from trueact._telemetry.logs import log
+from trueact._tool import Tool
+from trueact.chaos._damage import DAMAGE
+from trueact.chaos._engine import Chaos
+from trueact.chaos._faults import KINDS
+from trueact.chaos._spec import Fault
+
+_ERRORS = [kind.name for kind in KINDS.values() if kind.status]
+_INSTEAD_OF_RUNNING = ("lost_request", "late_commit", "no_op", "connection", *_ERRORS)
+_TWIN_PATIENCE = 5.0
+
+
+class ServiceError(Exception):
+    """An HTTP error, in the shape that real clients give theirs."""
+
+    def __init__(self, status_code: int, headers: dict[str, str]) -> None:
+        super().__init__(status_code, headers)
+        self.status_code, self.headers = status_code, headers
+
+    def __str__(self) -> str:
+        return f"{self.status_code} {HTTPStatus(self.status_code).phrase}"
+
+
+class Saboteur:
+    def __init__(
+        self,
+        chaos: Chaos,
+        tool: Tool,
+        arguments: Arguments,
+        runtime: Runtime,
+        new_twin: Callable[[], Driver],
+    ) -> None:
+        self.fired: list[str] = []
+        self.misled = False  # The last attempt's reply looks fine and is not.
+        self._chaos, self._tool, self._runtime, self._new_twin = chaos, tool, runtime, new_twin
+        self._faults = chaos._candidates([tool.name, tool.label, tool.function.__name__])
+        self._call = f"{tool.name} {arguments.outline()}" if self._faults else ""
+        self._twin: Any = None
+        self._ended = time.monotonic()
+        self._stale_for: float | None = 0.0  # None until drawn for the last attempt.
+
+    async def attempt(self, job: Job[Any]) -> Any:
+        self.misled = False
+        try:
+            return await self._attempt(job)
+        finally:
+            self._ended, self._stale_for = time.monotonic(), None
+
+    def distort(self, reading: Reading) -> Reading:
+        """Hide an effect from a check that would have seen it."""
+        if reading.seen not in (Seen.HOLDS, Seen.PARTIAL):
+            return reading
+        age = time.monotonic() - self._ended
+        if self._stale_for is None:
+            fault = self._fire("stale_read", only_if=lambda fault: age < self._lag(fault))
+            self._stale_for = self._lag(fault) if fault else 0.0
+        return Reading(Seen.ABSENT) if age < self._stale_for else reading
+
+    def between_steps(self) -> None:
+        if self._fire("partial"):
+            raise ConnectionResetError("Connection reset by peer")
+
+    async def finish(self) -> None:
+        """Wait for the twin, so that whatever it does has happened when the call returns."""
+        await self._wait_until(lambda: self._twin is None or self._twin.done())
+
+    async def _attempt(self, job: Job[Any]) -> Any:
+        if fault := self._fire("slow"):
+            await self._runtime.sleep(1.0 if fault.seconds is None else fault.seconds)
+        if self._twin is None and self._fire("twin"):
+            await self._start_twin()
+        if fault := self._fire(*_INSTEAD_OF_RUNNING):
+            return await self._instead(fault, job)
+        value = await job()
+        if self._fire("crash"):
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+        if self._fire("lost_reply"):
+            raise TimeoutError("The read operation timed out")
+
+        def spoilt(fault: Fault) -> Any:
+            generator = random.Random(f"{self._chaos._seed} {self._call}")
+            with contextlib.suppress(Exception):
+                damaged = DAMAGE[fault.kind.name](value, generator)
+                return value if damaged == value else damaged
+            return value
+
+        if fault := self._fire(*DAMAGE, only_if=lambda fault: spoilt(fault) is not value):
+            self.misled = True
+            return spoilt(fault)
+        return value
+
+    async def _instead(self, fault: Fault, job: Job[Any]) -> Any:
+        kind = fault.kind
+        if kind.name == "no_op":
+            self.misled = True
+            return self._plausible_reply()
+        if kind.name == "connection":
+            raise ConnectionResetError("Connection reset by peer")
+        if kind.status is not None:
+            pause = 0.2 if fault.seconds is None else fault.seconds
+            raise ServiceError(kind.status, {"Retry-After": f"{pause:g}"} if kind.duration else {})
+        if kind.name == "late_commit":
+
+            async def commit() -> None:
+                with contextlib.suppress(Exception):
+                    await job()
+
+            async def commit_later() -> None:
+                await self._runtime.sleep(self._lag(fault))
+                await commit()
+
+            if self._lag(fault):
+                self._runtime.start(commit_later)
+            else:
+                await commit()
+        raise TimeoutError("The read operation timed out")
+
+    async def _start_twin(self) -> None:
+        driver = self._new_twin()
+        self._twin = twin = self._runtime.start(lambda: driver.run(driver.machine.call()))
+        await self._wait_until(lambda: driver.has_slept or twin.done())
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        give_up = time.monotonic() + _TWIN_PATIENCE
+        while not condition() and time.monotonic() < give_up:
+            await self._runtime.sleep(0.002)
+
+    def _fire(
+        self, *names: str, only_if: Callable[[Fault], bool] = lambda fault: True
+    ) -> Fault | None:
+        """The first of those faults that fires. One that would change nothing takes no chance."""
+        for position, fault in self._faults:
+            name = fault.kind.name
+            if name in names and only_if(fault) and self._chaos._draw(position, fault, self._call):
+                self.fired.append(name)
+                self._chaos.fired.append(name)
+                log("info", "trueact.chaos_fired", fault=name, tool=self._tool.label)
+                return fault
+        return None
+
+    def _lag(self, fault: Fault) -> float:
+        """By default well within `settle`, so that chaos does not break the author's own bound."""
+        settle = self._tool.policy.settle
+        if fault.seconds is not None:
+            return fault.seconds
+        return 0.3 if settle is None else min(settle / 2, 1.0)
+
+    def _plausible_reply(self) -> Any:
+        if self._tool.stand_in != "error":
+            return "OK" if self._tool.stand_in == "notice" else None
+        returns = self._tool.annotations.get("return")
+        return {dict: {"ok": True}, bool: True, int: 0, list: []}.get(
+            typing.get_origin(returns) or returns  # type: ignore[arg-type]
+        )

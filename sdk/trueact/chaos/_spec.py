@@ -1,0 +1,95 @@
+"""Reading a chaos spec: `fault:option=value,option=value;fault...`."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+from trueact._errors import ConfigError, suggest
+from trueact.chaos._faults import KINDS, PRESETS, Kind
+
+MAX_LENGTH = 10_000
+_MAX_SECONDS = 3600
+_OFF = ("off", "none", "false", "no", "0")
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    kind: Kind
+    tool: str = "*"
+    p: float | None = None
+    times: int | None = None
+    at: int | None = None
+    seconds: float | None = None
+
+
+def parse(spec: str) -> list[Fault]:
+    if not isinstance(spec, str):
+        raise ConfigError("A chaos spec is text, such as 'medium' or 'lost_reply:p=0.2'.")
+    if len(spec) > MAX_LENGTH:
+        raise ConfigError(f"A chaos spec may be at most {MAX_LENGTH} characters long.")
+    spec = spec.lstrip("\ufeff").strip()
+    if spec.lower() in _OFF:
+        return []
+    clauses = filter(None, map(str.strip, re.split(r"[;\r\n]", spec)))
+    return [fault for clause in clauses for fault in _parse_clause(clause)]
+
+
+def _parse_clause(clause: str) -> list[Fault]:
+    written, _, rest = clause.partition(":")
+    name = written.strip().lower().replace("-", "_")
+    if name in PRESETS:
+        tool = _options(name, rest, ["tool"]).get("tool", "*")
+        return [replace(fault, tool=tool) for fault in parse(PRESETS[name])]
+    if name not in KINDS:
+        hint = suggest(name, [*PRESETS, *KINDS])
+        if "," in name or "=" in name:
+            hint = "Write fault:option=value,option=value, with ';' between faults."
+        raise ConfigError(f"There is no chaos fault or preset {written.strip()!r}. {hint}")
+    kind = KINDS[name]
+    options = _options(name, rest, ["tool", "p", "times", "at", *filter(None, [kind.duration])])
+    if len(options.keys() & {"p", "times", "at"}) > 1:
+        raise ConfigError(f"The chaos fault {name} takes only one of p=, times= and at=.")
+
+    def number(option: str | None, low: float, high: float, whole: bool = False) -> float | None:
+        if option not in options:
+            return None
+        try:
+            value = int(options[option]) if whole else float(options[option])
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            bounds = f"a whole number from {low}" if whole else f"a number from {low} to {high}"
+            raise ConfigError(f"In the chaos fault {name}, {option}= must be {bounds}.")
+        return value
+
+    times, at = (number(option, 1, math.inf, whole=True) for option in ("times", "at"))
+    return [
+        Fault(
+            kind,
+            tool=options.get("tool", "*"),
+            p=number("p", 0, 1),
+            times=None if times is None else int(times),
+            at=None if at is None else int(at),
+            seconds=number(kind.duration, 0, _MAX_SECONDS),
+        )
+    ]
+
+
+def _options(name: str, text: str, allowed: list[str]) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for pair in filter(None, map(str.strip, text.split(","))):
+        option, _, value = (part.strip() for part in pair.partition("="))
+        option = option.lower()
+        if not value:
+            raise ConfigError(
+                f"In the chaos fault {name}, {pair!r} is not option=value. Separate faults with"
+                " ';', and write decimals with a point."
+            )
+        if option not in allowed:
+            raise ConfigError(
+                f"The chaos fault {name} has no option {option!r}. {suggest(option, allowed)}"
+            )
+        if option in options:
+            raise ConfigError(f"The chaos fault {name} gives {option}= twice.")
+        options[option] = value
+    return options

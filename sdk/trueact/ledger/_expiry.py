@@ -1,0 +1,41 @@
+"""Removing finished records once their retention is over."""
+
+from trueact._record import Record, State
+from trueact.ledger._interface import Ledger
+
+
+def sweep(ledger: Ledger, limit: int = 200) -> int:
+    """Retire up to `limit` expired records, and say how many were looked at."""
+    expired = ledger.expired(limit)
+    for record in expired:
+        retire(ledger, record)
+    return len(expired)
+
+
+def retire(ledger: Ledger, record: Record) -> bool:
+    """Delete a finished record or cut it down to a tombstone, unless it is still needed."""
+    parent = ledger.read(record.parent).record if record.parent else None
+    if parent is not None and parent.state not in (State.APPLIED, State.ADOPTED):
+        # A rerun of the outer call would take a missing step for one that never ran.
+        ledger.write(record, durable=False)
+        return False
+    if record.permanent and record.state is State.APPLIED:
+        return ledger.write(_tombstone(record), durable=False).stored
+    return ledger.delete(record)
+
+
+def _tombstone(record: Record) -> Record:
+    return Record(
+        id=record.id,
+        version=record.version,
+        namespace=record.namespace,
+        tool=record.tool,
+        state=record.state,
+        fingerprint=record.fingerprint,
+        generation=record.generation,
+        key=record.key,
+        steps=record.steps,
+        stepped=record.stepped,
+        learned=True,
+        permanent=True,
+    )

@@ -1,0 +1,42 @@
+"""Choosing a ledger by URL."""
+
+import re
+from pathlib import Path
+
+from trueact._errors import ConfigError, suggest
+from trueact.ledger._interface import Ledger
+from trueact.ledger._memory import MemoryLedger
+from trueact.ledger._sqlite import SQLiteLedger
+
+DEFAULT_URL = "sqlite:///.trueact/ledger.db"
+_SCHEMES = ("sqlite", "memory")
+
+
+def open_ledger(url: str) -> Ledger:
+    """Check the URL and make its ledger, which connects on first use.
+
+    A URL may hold a password, so no message repeats more of it than its scheme.
+    """
+    match = re.fullmatch(r"([A-Za-z][\w+-]{0,30})://(.*)", url.strip())
+    if match is None:
+        raise ConfigError(
+            "The ledger must be a URL, such as sqlite:///relative/ledger.db,"
+            " sqlite:////absolute/ledger.db or memory://. Check TRUEACT_LEDGER."
+        )
+    scheme, rest = match[1].lower(), match[2]
+    if scheme == "memory":
+        return MemoryLedger()
+    if scheme == "sqlite":
+        return SQLiteLedger(_sqlite_path(rest))
+    raise ConfigError(f"There is no ledger of kind {scheme!r}. {suggest(scheme, _SCHEMES)}")
+
+
+def _sqlite_path(rest: str) -> Path:
+    if rest.lstrip("/") == ":memory:":
+        raise ConfigError("For a ledger in memory, use the URL memory://.")
+    if not rest.startswith("/") or rest.endswith("/") or "?" in rest or "\0" in rest:
+        raise ConfigError(
+            "A SQLite ledger's URL names a file and takes no options:"
+            " sqlite:///relative/ledger.db or sqlite:////absolute/ledger.db."
+        )
+    return Path(rest[1:]).expanduser()

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+
+import trueact
+from tests.support.flavours import Flavour
+from trueact import _settings
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """Give each test its own SQLite ledger, which the processes that it starts inherit."""
+    for name in list(os.environ):
+        if name.startswith(("TRUEACT_", "OTEL_")) and not name.startswith("TRUEACT_TEST_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("TRUEACT_LEDGER", f"sqlite:///{tmp_path}/ledger.db")
+    yield
+    _settings.reset()
+
+
+@pytest.fixture(params=["sync", "async"])
+def flavour(request):
+    return Flavour(is_async=request.param == "async")
+
+
+@pytest.fixture
+def run():
+    with trueact.run() as opened:
+        yield opened
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    return _refuse_skip(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    return _refuse_skip(report)
+
+
+def _refuse_skip(report):
+    """CI provides everything that a test can need, so a skip there means a broken set-up."""
+    if report.skipped and os.environ.get("TRUEACT_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"Skipped, which TRUEACT_TEST_NO_SKIPS forbids: {report.longrepr}"
+    return report

@@ -1,13 +1,39 @@
 """The `trueact` command."""
 
+import importlib.metadata
+from typing import Annotated
+
 import typer
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"trueact {importlib.metadata.version('trueact')}")
+        raise typer.Exit
+
+
 @app.callback()
-def trueact() -> None:
+def trueact(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Show the version and exit.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
     """Make an AI agent's tool calls safe."""
+
+
+@app.command()
+def demo(
+    seed: Annotated[int, typer.Option(help="Chooses which requests fail, and how.")] = 4,
+) -> None:
+    """Compare blind retries with Trueact on a faulty local service."""
+    from trueact.cli._demo import show
+
+    show(seed)
 
 
 def main() -> None:

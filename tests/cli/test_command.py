@@ -1,0 +1,80 @@
+"""The `trueact` command, run as a user runs it."""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.cli.output import assert_trueact_wins, table_in
+
+
+def command(*arguments, cwd=None, **variables):
+    return subprocess.run(
+        [sys.executable, "-m", "trueact", *arguments],
+        cwd=cwd,
+        env={**os.environ, "COLUMNS": "80", "TERM": "dumb", **variables},
+        capture_output=True,
+        encoding="utf-8",
+    )
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="module")
+def demo(home):
+    """One run, under settings that would each spoil it, on a terminal that has only ASCII."""
+    return command(
+        "demo",
+        cwd=home,
+        HOME=str(home),
+        TMPDIR=str(home),
+        PYTHONIOENCODING="ascii",
+        TRUEACT_LEDGER="sqlite:///ledger.db",
+        TRUEACT_SPANS="spans.jsonl",
+        TRUEACT_MODE="observe",
+        TRUEACT_CHAOS="high",
+        TRUEACT_LEASE="soon",
+    )
+
+
+def test_version():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    done = command("--version")
+    assert (done.returncode, done.stdout) == (0, f"trueact {project['version']}\n")
+
+
+def test_a_bad_seed_is_named():
+    done = command("demo", "--seed", "many")
+    assert done.returncode == 2
+    assert "--seed" in done.stderr
+
+
+def test_the_demo_ends_cleanly_and_leaves_no_files(demo, home):
+    assert (demo.returncode, demo.stderr) == (0, "")
+    assert list(home.iterdir()) == []
+
+
+def test_only_blind_retries_do_harm(demo):
+    assert_trueact_wins(demo.stdout)
+    blind, verified = table_in(demo.stdout)["Calls done right"]
+    assert blind < verified == 40
+
+
+def test_the_story_is_of_one_fault_with_two_endings(demo):
+    story = demo.stdout.partition("One rescued call")[2]
+    blind, _, verified = story.partition("\nTrueact\n")
+    for timeline, invoices in ((blind, 2), (verified, 1)):
+        assert "The request arrives. Fault: late commit." in timeline
+        recorded = re.findall(r"Invoice (#\d+) is recorded", timeline)
+        assert len(recorded) >= invoices
+        billed = re.search(r"billed for (.*)\.", timeline)[1]
+        assert sorted(billed.split(", ")) == sorted(recorded)
+    assert "arrives again" not in verified
+    assert f"The caller gets {billed}." in verified

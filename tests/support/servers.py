@@ -1,0 +1,192 @@
+"""Real servers for tests, on free loopback ports. A test skips if its server is not installed.
+
+To add one, write a context manager like `mailpit`, or like `gitea` if it will not run as root.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import pytest
+
+TOOLS = Path(__file__).parents[2] / ".tools" / "servers"
+_PATIENCE = 90
+
+
+@dataclass(frozen=True)
+class Gitea:
+    url: str
+    token: str
+
+
+@dataclass(frozen=True)
+class Mailpit:
+    url: str
+    smtp_port: int
+
+
+@contextlib.contextmanager
+def gitea():
+    program = find("gitea")
+    with workspace(unprivileged=True) as home:
+        (port,) = free_ports(1)
+        url = f"http://127.0.0.1:{port}"
+        home.write(
+            "app.ini",
+            f"[server]\nHTTP_ADDR=127.0.0.1\nHTTP_PORT={port}\nDISABLE_SSH=true\nOFFLINE_MODE=true\n"
+            "[database]\nDB_TYPE=sqlite3\nSQLITE_JOURNAL_MODE=WAL\nSQLITE_TIMEOUT=30000\n"
+            "[security]\nINSTALL_LOCK=true\n[cron.update_checker]\nENABLED=false\n",
+        )
+        command = [home.reachable(program), "-w", home.path, "-c", home.path / "app.ini"]
+        user = [*command, "admin", "user"]
+        home.run(*command, "migrate")
+        home.run(
+            *(*user, "create", "--username=dev", "--email=dev@example.com"),
+            *("--random-password", "--must-change-password=false"),
+        )
+        token = home.run(*user, "generate-access-token", "--username=dev", "--scopes=all", "--raw")
+        with home.serve(*command, "web", ready=lambda: answers(f"{url}/api/healthz")):
+            yield Gitea(url, token.split()[-1])
+
+
+@contextlib.contextmanager
+def mailpit():
+    program = find("mailpit")
+    web, smtp = free_ports(2)
+    url = f"http://127.0.0.1:{web}"
+    with (
+        workspace() as home,
+        home.serve(
+            *(program, "--listen", f"127.0.0.1:{web}", "--smtp", f"127.0.0.1:{smtp}"),
+            *("--database", "mail.db", "--disable-version-check", "--smtp-disable-rdns"),
+            ready=lambda: answers(f"{url}/readyz") and listens(smtp),
+        ),
+    ):
+        yield Mailpit(url, smtp)
+
+
+def find(name):
+    found = shutil.which(name, path=TOOLS / "bin") or shutil.which(name)
+    if found is None:
+        pytest.skip(f"{name} is neither on PATH nor in .tools/servers/bin; .ci/run installs it")
+    return Path(found)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
+
+
+def answers(url):
+    try:
+        return httpx.get(url, trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def workspace(unprivileged=False):
+    """A temporary home for a server. Under root, an `unprivileged` one belongs to `nobody`."""
+    account, parent = {}, None
+    if unprivileged and os.name == "posix" and os.geteuid() == 0:
+        import pwd
+
+        nobody = pwd.getpwnam("nobody")
+        account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        parent = tempfile.gettempdir() if _can_reach(account, tempfile.gettempdir()) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="trueact-server-", dir=parent) as path:
+        home = Workspace(Path(path), account)
+        home.own(home.path)
+        yield home
+
+
+class Workspace:
+    def __init__(self, path, account):
+        self.path, self._account = path, account
+
+    def own(self, path):
+        if self._account:
+            os.chown(path, self._account["user"], self._account["group"])
+
+    def write(self, name, text):
+        (self.path / name).write_text(text)
+        self.own(self.path / name)
+
+    def reachable(self, program):
+        """`program`, or a copy of it if it lies in a folder that is closed to this account."""
+        if not self._account or _can_reach(self._account, program):
+            return program
+        copy = self.path / "programs" / "bin" / program.name
+        if not copy.exists():
+            if program.parent == TOOLS / "bin":  # Its libraries are found relative to it.
+                shutil.copytree(TOOLS, copy.parents[1], symlinks=True, copy_function=_share)
+            else:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                _share(program.resolve(), copy)
+            for folder, _, _ in os.walk(copy.parents[1]):
+                os.chmod(folder, 0o755)
+        return copy
+
+    def run(self, *command):
+        """Run a set-up command to its end, and return its output."""
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=_PATIENCE, **self._options(command)
+        )
+        assert done.returncode == 0, f"{command} failed:\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    @contextlib.contextmanager
+    def serve(self, *command, ready):
+        """Start a server, wait until `ready()`, and end it and its children afterwards."""
+        log = self.path / "server.log"
+        with log.open("ab") as output:
+            server = subprocess.Popen(
+                command, stdout=output, stderr=output, process_group=0, **self._options(command)
+            )
+        try:
+            give_up = time.monotonic() + _PATIENCE
+            while not ready():
+                is_starting = server.poll() is None and time.monotonic() < give_up
+                assert is_starting, f"{command[0]} did not start:\n{log.read_text()[-4000:]}"
+                time.sleep(0.05)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
+
+    def _options(self, command):
+        # None of the developer's own settings reach the server.
+        environment = {
+            "HOME": str(self.path),
+            "USER": "nobody" if self._account else os.environ.get("USER", ""),
+            "PATH": os.pathsep.join([os.defpath, str(Path(command[0]).parent), os.environ["PATH"]]),
+        }
+        return {"cwd": self.path, "env": environment, "stdin": subprocess.DEVNULL, **self._account}
+
+
+def _can_reach(account, path):
+    return subprocess.run(["/bin/sh", "-c", 'test -x "$0"', path], **account).returncode == 0
+
+
+def _share(source, target):
+    """Hard-link a file where that leaves it readable by all, and copy it otherwise."""
+    if os.stat(source).st_mode & 0o004:
+        with contextlib.suppress(OSError):
+            return os.link(source, target)
+    shutil.copyfile(source, target)
+    return os.chmod(target, 0o755)

@@ -1,0 +1,42 @@
+# Each target does its own set-up. It needs only Python 3.11 or newer: make demo PYTHON=python3.12
+PYTHON ?= python3
+PYTEST_ARGS ?= -n auto --dist loadfile
+
+.PHONY: demo test lint check-python
+
+demo: .venv-demo/.installed
+	@.venv-demo/bin/trueact demo
+
+test: .venv/.installed
+	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+lint: .venv/.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+.venv/.installed: REQUIREMENT = .[dev]
+.venv-demo/.installed: REQUIREMENT = .
+
+# The stamp names the folder, the Python and the pyproject.toml that the environment was made for.
+# Environments do not survive a change of the first two, and need only an install for the third.
+.venv/.installed .venv-demo/.installed: check-python
+	@set -e; \
+	home="$$(pwd -P) $$("$(PYTHON)" -c 'import sys; print(sys.base_prefix, sys.hexversion)')"; \
+	stamp="$$(printf '%s\n' "$$home"; cksum < pyproject.toml)"; \
+	if [ "$$(cat $@ 2>/dev/null)" != "$$stamp" ]; then \
+	  echo "Installing into $(@D) ..."; \
+	  if [ -f $@ ] && [ "$$(head -n 1 $@)" != "$$home" ]; then rm -rf $(@D); fi; \
+	  $(@D)/bin/python -m pip --version >/dev/null 2>&1 || "$(PYTHON)" -m venv --clear $(@D); \
+	  printf '%s\n' "$$home" > $@; \
+	  $(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e '$(REQUIREMENT)'; \
+	  printf '%s\n' "$$stamp" > $@; \
+	fi
+
+check-python:
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  found="$$("$(PYTHON)" --version 2>&1)" || found="not found"; \
+	  echo "Trueact needs Python 3.11 or newer, and $(PYTHON) is $$found." >&2; \
+	  echo "Name another, as in: make $(or $(MAKECMDGOALS),demo) PYTHON=python3.12" >&2; \
+	  exit 1; }

@@ -1,0 +1,74 @@
+"""What a user gets from pip, away from the checkout. Dependencies come from pip's index."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.cli.output import assert_trueact_wins
+
+ROOT = Path(__file__).parents[1]
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def shell(*command, cwd):
+    # In a git hook, the GIT_ variables would point git back at the checkout.
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("GIT_", "PYTHONPATH"))}
+    done = subprocess.run(command, cwd=cwd, env=kept, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built by way of the source archive, so that is checked too."""
+    folder = tmp_path_factory.mktemp("dist")
+    shell(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+@pytest.fixture
+def git_url(tmp_path):
+    """A repository of what would be committed, so that work in progress is tested too."""
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("git is not installed, or this is not a git checkout")
+    repository = tmp_path / "repository"
+    files = shell("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in files.split("\0"):
+        if (ROOT / name).is_file():
+            (repository / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, repository / name)
+    settings = ("user.name=Test", "user.email=test@example.com", "commit.gpgsign=false")
+    git = ["git", *(word for setting in settings for word in ("-c", setting))]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
+        shell(*git, *command, cwd=repository)
+    return f"git+{repository.as_uri()}"
+
+
+def test_the_wheel_has_the_source_its_type_marker_and_the_licence(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+        (licence,) = (name for name in names if name.endswith(".dist-info/licenses/LICENSE"))
+        assert archive.read(licence) == (ROOT / "LICENSE").read_bytes()
+    source = {path.relative_to(ROOT / "sdk").as_posix() for path in (ROOT / "sdk").rglob("*.py")}
+    assert {"trueact/py.typed", *source} <= names
+    assert [name for name in names if not name.startswith("trueact")] == []
+
+
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_the_demo_runs_with_no_extras(request, tmp_path, source):
+    shell(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    programs = tmp_path / "venv" / "bin"
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    shell(*pip, "install", "--no-compile", request.getfixturevalue(source), cwd=tmp_path)
+
+    found = shell(programs / "python", "-c", "import trueact; print(trueact)", cwd=tmp_path)
+    assert "site-packages" in found
+    assert list(tmp_path.glob("venv/lib/*/site-packages/opentelemetry/exporter")) == []
+    assert_trueact_wins(shell(programs / "trueact", "demo", cwd=tmp_path))

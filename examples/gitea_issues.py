@@ -72,4 +72,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except httpx.HTTPError as error:
+        sys.exit(f"{error}\nCheck that Gitea is running, and GITEA_URL and GITEA_TOKEN.")

@@ -52,7 +52,8 @@ def gitea():
             *(*user, "create", "--username=dev", "--email=dev@example.com"),
             *("--random-password", "--must-change-password=false"),
         )
-        token = home.run(*user, "generate-access-token", "--username=dev", "--scopes=all", "--raw")
+        scopes = "--scopes=write:user,write:repository,write:issue"
+        token = home.run(*user, "generate-access-token", "--username=dev", scopes, "--raw")
         with home.serve(*command, "web", ready=lambda: answers(f"{url}/api/healthz")):
             yield Gitea(url, token.split()[-1])
 

@@ -1,5 +1,6 @@
 """`trueact demo`."""
 
+import logging
 import os
 
 from rich.console import Console
@@ -14,6 +15,7 @@ def show(seed: int) -> None:
         if name.startswith(("TRUEACT_", "OTEL_")):
             del os.environ[name]
     configure(ledger="memory://")
+    logging.getLogger("trueact").setLevel(logging.ERROR)  # The table reports the failed calls.
 
     console = Console(markup=False, highlight=False)
     console.width = min(console.width, 88)

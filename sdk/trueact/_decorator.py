@@ -67,8 +67,12 @@ class _BoundVerified(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
 
 
 class _Verified(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    # No annotation may go in this body: it would hide the function's own `__annotations__`.
     __bound_function_wrapper__ = _BoundVerified
-    _self_tool: Tool
+
+    def __init__(self, target: Any, call: Callable[..., Any], tool: Tool) -> None:
+        super().__init__(target, call)
+        self._self_tool = tool
 
     def __copy__(self) -> Self:
         return self
@@ -100,9 +104,7 @@ def _decorate(policy: Policy, target: Any) -> Any:
         body = functools.partial(wrapped, *args, **kwargs)
         return (await invocation(EventLoop(), instance, body).deliver()).hand_over()
 
-    wrapper = _Verified(target, call_async if tool.is_async else call)
-    wrapper._self_tool = tool
-    return wrapper
+    return _Verified(target, call_async if tool.is_async else call, tool)
 
 
 def _function_of(target: Any) -> Callable[..., Any]:
@@ -116,7 +118,7 @@ def _function_of(target: Any) -> Callable[..., Any]:
             " keyword. For a partial or another callable, write a def that calls it."
         )
     name = function.__qualname__
-    if tool_of(function) is not None:
+    if tool_of(target) is not None or tool_of(function) is not None:
         raise ConfigError(f"{name} is already verified. Put all its options in one decorator.")
     innermost = inspect.unwrap(function)
     for each in (function, innermost):

@@ -1,5 +1,6 @@
 """How ids, fingerprints and provider keys are derived. All of this is stored format."""
 
+import contextlib
 import enum
 import hashlib
 import json
@@ -10,7 +11,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
-from trueact._values import MAX_DEPTH, Unencodable, fields_of, is_secret, is_textual
+from trueact._values import MAX_DEPTH, Unencodable, fields_of, is_huge, is_secret, is_textual
 
 _to_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 
@@ -29,6 +30,8 @@ def canonical(value: Any, depth: int = 0) -> Any:
     """One JSON form for all the ways of writing a value: `1.0` is `1`, and a tuple is a list."""
     if isinstance(value, enum.Enum):
         value = value.value
+    if is_huge(value):
+        return {"int": hex(value)}
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -39,12 +42,13 @@ def canonical(value: Any, depth: int = 0) -> Any:
     if is_secret(value):
         return canonical(value.get_secret_value(), depth)
     if (fields := fields_of(value)) is not None:
-        return {"object": [type(value).__name__, canonical(fields, depth)]}
+        # A generic model's name lists its parameters, modules and all.
+        return {"object": [type(value).__name__.partition("[")[0], canonical(fields, depth)]}
     if isinstance(value, list | tuple | deque | range):
         return [canonical(item, depth) for item in value]
     if isinstance(value, Mapping):
         pairs = [[canonical(key, depth), canonical(item, depth)] for key, item in value.items()]
-        return {"map": sorted(pairs, key=lambda pair: _to_json(pair[0]))}
+        return {"map": sorted(pairs, key=_to_json)}
     if isinstance(value, Set):
         return {"set": sorted((canonical(item, depth) for item in value), key=_to_json)}
     return _canonical_scalar(value)
@@ -60,7 +64,8 @@ def _canonical_scalar(value: object) -> Any:
         shift = int(exponent) + len(digits) - len(significant)
         return {"decimal": f"{'-' * sign}{significant}e{shift}" if significant else "0"}
     if isinstance(value, datetime) and value.utcoffset() is not None:
-        return value.astimezone(UTC).isoformat()
+        with contextlib.suppress(OverflowError):  # Within a day of year 1 or year 9999.
+            return value.astimezone(UTC).isoformat()
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, timedelta):

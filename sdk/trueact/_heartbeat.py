@@ -71,9 +71,7 @@ class Heartbeat:
     def _wait_for_due_claims(self) -> list[_Claim] | None:
         with self._changed:
             now = time.monotonic()
-            self._wakes_at = min(
-                (c.due for c in self._claims.values()), default=now + _IDLE_SECONDS
-            )
+            self._wakes_at = min([now + _IDLE_SECONDS, *(c.due for c in self._claims.values())])
             self._changed.wait(self._wakes_at - now)
             if not self._claims:
                 self._wakes_at = None

@@ -12,12 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 from trueact._errors import ConfigError
+from trueact._forking import in_child
 
 _PROCESS = uuid.uuid4().hex[:12]
 _SCALARS = (str, bytes, int, float)
 
 _functions: dict[str, weakref.WeakSet[Callable[..., Any]]] = {}
 _instances: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_tokens: dict[int, str] = {}  # By `id`, which a later object may reuse; a token is never reused.
 _lock = threading.RLock()
 
 
@@ -39,22 +41,24 @@ def register(name: str, function: Callable[..., Any]) -> None:
 
 def token_for(instance: object) -> str:
     """A name for an object that has no `trueact_id`, good while it lives in this process."""
-    token = f"{_PROCESS}:{id(instance):x}"
-    try:
-        with _lock:
+    with _lock:
+        if (token := _tokens.get(id(instance))) is None:
+            try:
+                weakref.finalize(instance, _tokens.pop, id(instance), None).atexit = False
+            except TypeError:  # It takes no weak reference, so it counts as alive.
+                return f"{_PROCESS}:{os.getpid()}:{id(instance):x}"
+            token = _tokens[id(instance)] = os.urandom(12).hex()
             _instances[token] = instance
-    except TypeError:
-        return f"{token}:{os.getpid()}"  # It takes no weak reference, so it counts as alive.
-    return token
+        return token
 
 
 def is_rival(token: str, instance: object) -> bool:
     """Whether `token` names another object that is alive here and may stand for another target."""
-    if not token.startswith(_PROCESS) or token == token_for(instance):
+    if token == token_for(instance):
         return False
-    if token.count(":") == 2:
-        return token.endswith(f":{os.getpid()}")
-    if token not in _instances or _close_over_the_same(_instances.get(token), instance):
+    if token.startswith(f"{_PROCESS}:{os.getpid()}:"):
+        return True
+    if token not in _instances or _capture_the_same(_instances.get(token), instance):
         return False
     gc.collect()
     return token in _instances
@@ -64,10 +68,14 @@ def _differ(one: Callable[..., Any], other: Callable[..., Any]) -> bool:
     one, other = inspect.unwrap(one), inspect.unwrap(other)
     if _place(one) == _place(other) and one.__name__ != "<lambda>":
         return False
-    # The same source under another module name is a renamed module, or `__main__` imported again.
-    return one.__qualname__ != other.__qualname__ or _source(one.__code__) != _source(
-        other.__code__
-    )
+    if one.__qualname__ != other.__qualname__ or _source(one.__code__) != _source(other.__code__):
+        return True
+    # The same source under another module name is a renamed module, or `__main__` imported again,
+    # unless both files exist: then the same words may well refer to different clients.
+    try:
+        return not os.path.samefile(one.__code__.co_filename, other.__code__.co_filename)
+    except OSError:
+        return False
 
 
 def _place(function: Callable[..., Any]) -> str:
@@ -79,11 +87,26 @@ def _source(code: types.CodeType) -> tuple[object, ...]:
     return code.co_code, code.co_names, code.co_varnames, constants
 
 
-def _close_over_the_same(one: object, other: object) -> bool:
+def _capture_the_same(one: object, other: object) -> bool:
     if not (inspect.isfunction(one) and inspect.isfunction(other)):
+        return False
+    if _defaults(one) != _defaults(other):
         return False
     with contextlib.suppress(ValueError):  # An empty cell, or a different number of cells.
         cells = zip(one.__closure__ or (), other.__closure__ or (), strict=True)
         pairs = [(a.cell_contents, b.cell_contents) for a, b in cells]
         return all(a is b or (isinstance(a, _SCALARS) and a == b) for a, b in pairs)
     return False
+
+
+def _defaults(function: Callable[..., Any]) -> str:
+    function = inspect.unwrap(function)
+    return repr((function.__defaults__, function.__kwdefaults__))
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+in_child(_renew_lock)

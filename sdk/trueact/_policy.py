@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self, TypedDict, Unpack
+from typing import Annotated, Any, Literal, Never, Self, TypedDict, Unpack
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -26,13 +26,15 @@ def to_seconds(value: object) -> float:
     return float(value)
 
 
-def _to_tuple(value: object) -> object:
+def _to_tuple(value: object) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
 
 
 def _to_matchers(value: object) -> object:
-    matchers = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    matchers = _to_tuple(value)
     for matcher in matchers:
+        if not callable(matcher):
+            raise ValueError("give exception classes, or predicates that take an exception")
         # Any class is callable, and as a predicate it would match every error.
         if isinstance(matcher, type) and not issubclass(matcher, BaseException):
             raise ValueError(f"{matcher.__name__} is not an exception class")
@@ -42,7 +44,9 @@ def _to_matchers(value: object) -> object:
 def _to_key(value: object) -> object:
     if isinstance(value, Key):
         return value
-    return Key(*value) if isinstance(value, list | tuple) else Key(value)  # type: ignore[arg-type]
+    if not (names := _to_tuple(value)):
+        raise ValueError("name at least one parameter, or leave the option out")
+    return Key(*names)
 
 
 def _to_retry(value: object) -> object:
@@ -74,6 +78,12 @@ class _Options(BaseModel):
             return f"{cls.__name__}: {reason}."
         option = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
+            for name, part in (("retry", Retry), ("key", Key)):
+                if name in cls.model_fields and option in part.model_fields.keys() - {"names"}:
+                    return (
+                        f"{cls.__name__} has no option {option!r}."
+                        f" Write {name}={part.__name__}({option}=...)."
+                    )
             return f"{cls.__name__} has no option {option!r}. {suggest(option, cls.model_fields)}"
         return f"Bad value for {cls.__name__} option {option!r}: {reason}."
 
@@ -100,7 +110,7 @@ class Retry(_Options):
         deadline: Duration | None = None,
         on: ErrorMatcher | Sequence[ErrorMatcher] = (),
         on_silent: bool = False,
-        **misspelt: Any,
+        **misspelt: Never,
     ) -> None:
         super().__init__(
             attempts=attempts,
@@ -128,7 +138,7 @@ class Key(_Options):
         *names: str | Callback,
         ignore: str | Sequence[str] = (),
         scope: Scope | None = None,
-        **misspelt: Any,
+        **misspelt: Never,
     ) -> None:
         super().__init__(**{"names": names, "ignore": ignore, "scope": scope, **misspelt})
 

@@ -1,9 +1,10 @@
 """Settings: `configure` first, then the environment, then the defaults."""
 
+import difflib
 import os
 import threading
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Never
 
 from trueact._errors import ConfigError, suggest
 from trueact._forking import in_child
@@ -35,7 +36,7 @@ def configure(
     retention: Duration | None = None,
     mode: Mode | None = None,
     chaos: bool | None = None,
-    **misspelt: Any,
+    **misspelt: Never,
 ) -> None:
     """Set options for the whole process, ahead of the `TRUEACT_*` variables of the same names.
 
@@ -55,13 +56,16 @@ def configure(
     for name, kind in (("ledger", str), ("namespace", str), ("mode", str), ("chaos", bool)):
         if name in given and not isinstance(given[name], kind):
             raise ConfigError(f"configure({name}=...) takes a {kind.__name__}.")
-    _read(given)
-    _mode(given)
+    _read(_configured | given)
+    _mode(_configured | given)
     with _lock:
+        replaced = None
         if ledger is not None:
             # Naming a ledger opens it anew, so `memory://` gives each test an empty one.
-            _ledgers[ledger] = open_ledger(ledger)
+            replaced, _ledgers[ledger] = _ledgers.get(ledger), open_ledger(ledger)
         _configured.update(given)
+    if replaced is not None:
+        replaced.close()
 
 
 def settings() -> Settings:
@@ -80,6 +84,7 @@ def current_ledger() -> Ledger:
     url = _configured.get("ledger") or variable("TRUEACT_LEDGER") or DEFAULT_URL
     with _lock:
         if url not in _ledgers:
+            _refuse_misspelt_variables()
             _ledgers[url] = open_ledger(url)
         return _ledgers[url]
 
@@ -98,6 +103,19 @@ def variable(name: str) -> str:
     """An environment variable without the blanks and quotes that env files leave on it."""
     text = os.environ.get(name, "").strip()
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "\"'" else text
+
+
+def _refuse_misspelt_variables() -> None:
+    """Without one of these two, calls would quietly meet the wrong records."""
+    unset = [
+        option
+        for option in ("LEDGER", "NAMESPACE")
+        if option.lower() not in _configured and f"TRUEACT_{option}" not in os.environ
+    ]
+    for name in list(os.environ):
+        prefix, _, option = name.partition("_")
+        if prefix == "TRUEACT" and (near := difflib.get_close_matches(option, unset, cutoff=0.75)):
+            raise ConfigError(f"There is no variable {name}. Did you mean TRUEACT_{near[0]}?")
 
 
 def _mode(configured: dict[str, Any]) -> str:

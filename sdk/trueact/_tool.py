@@ -82,8 +82,11 @@ class Tool:
         parameters = self.signature.parameters.values()
         self.names = [each.name for each in parameters if each.kind is not Parameter.VAR_KEYWORD]
         self.takes_any_name = len(self.names) < len(parameters)
-        self.is_closure = "<locals>" in function.__qualname__ and bool(
-            getattr(inspect.unwrap(function), "__closure__", None)
+        # Whether two functions from this one `def` could stand for different targets. Defaults
+        # count, since `def pay(amount, account=account)` captures too, and identity omits them.
+        self.is_closure = any(each.default is not Parameter.empty for each in parameters) or (
+            "<locals>" in function.__qualname__
+            and bool(getattr(inspect.unwrap(function), "__closure__", None))
         )
 
         self.key = policy.key or Key()

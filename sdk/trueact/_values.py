@@ -2,38 +2,40 @@
 
 JSON's own types are stored as they are. Anything else becomes `{"$": type name, "v": content}`.
 Reading never imports or evaluates anything: a stored name only selects among data classes that
-the process has already loaded.
+the process has already loaded, and they are filled in without running their validators.
 """
 
 import base64
+import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 import json
 import sys
 import weakref
 import zoneinfo
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
-from typing import Any, get_args
+from typing import Any, get_args, get_origin, get_type_hints
 from uuid import UUID
 
 import pydantic
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 MAX_DEPTH = 100
 MAX_STORED_BYTES = 16 * 1024 * 1024
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}
-_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _BINARY: dict[str, Any] = {kind.__name__: kind for kind in (bytes, bytearray)}
 _TEXTUAL = (Decimal, Fraction, UUID, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
-_TEMPORAL = (date, time, timedelta)
+_MOMENTS: dict[str, Any] = {kind.__name__: kind for kind in (datetime, date, time)}
 
 # Classes defined inside functions cannot be found through their module.
 _encoded_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -65,7 +67,7 @@ def encode_or_none(value: object) -> str | None:
 def decode(text: str, annotation: object = None) -> Any:
     """`annotation` finds a class whose module has been renamed since the value was stored."""
     try:
-        return _unpack(json.loads(text), {kind.__name__: kind for kind in _classes_in(annotation)})
+        return _unpack(json.loads(text), list(_classes_in(annotation)))
     except Unencodable:
         raise
     except Exception as error:
@@ -74,6 +76,11 @@ def decode(text: str, annotation: object = None) -> Any:
 
 def is_secret(value: object) -> bool:
     return hasattr(type(value), "get_secret_value")
+
+
+def is_huge(value: object) -> bool:
+    """Whether it is an integer that Python may refuse to write or read in decimal."""
+    return isinstance(value, int) and value.bit_length() > 2000
 
 
 def is_textual(kind: type) -> bool:
@@ -90,19 +97,17 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         fields = {name: field for name, field in vars(value).items() if name in declared}
         return fields | (value.model_extra or {})
     if dataclasses.is_dataclass(type(value)):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return dict(value._asdict())
     return None
 
 
-@functools.lru_cache(maxsize=64)
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
 def _pack(value: Any, depth: int) -> Any:
     kind = type(value)
+    if kind is int and is_huge(value):
+        return {"$": "int", "v": hex(value)}
     if value is None or kind in (str, int, float, bool):
         return value
     if depth >= MAX_DEPTH:
@@ -119,9 +124,22 @@ def _pack(value: Any, depth: int) -> Any:
         return {"$": kind.__name__, "v": [_pack(item, depth) for item in value]}
     if kind in _BINARY.values():
         return {"$": kind.__name__, "v": base64.b64encode(value).decode()}
-    name = f"{kind.__module__}:{kind.__qualname__}"
-    packed = {"$": name, **_pack_instance(value, depth)}
-    _encoded_classes[name] = kind
+    if isinstance(value, date | time | timedelta) and not isinstance(value, enum.Enum):
+        return _pack_time(value)
+    packed = {"$": _name_of(kind), **_pack_instance(value, depth)}
+    _encoded_classes[_name_of(kind)] = kind
+    return packed
+
+
+def _pack_time(value: date | time | timedelta) -> dict[str, Any]:
+    if isinstance(value, timedelta):
+        return {"$": "timedelta", "v": [value.days, value.seconds, value.microseconds]}
+    name, base = next(each for each in _MOMENTS.items() if isinstance(value, each[1]))
+    packed = {"$": name, "v": base.isoformat(value)}
+    if isinstance(zone := getattr(value, "tzinfo", None), zoneinfo.ZoneInfo) and zone.key:
+        packed["zone"] = zone.key
+    if getattr(value, "fold", 0):
+        packed["fold"] = 1
     return packed
 
 
@@ -133,25 +151,28 @@ def _pack_instance(value: Any, depth: int) -> dict[str, Any]:
         return {"v": _pack(value.value, depth)}
     if is_textual(kind):
         return {"v": str(value)}
-    if isinstance(value, _TEMPORAL):
-        packed = {"v": _adapter(_temporal_base(kind)).dump_python(value, mode="json")}
-        if isinstance(value, datetime) and isinstance(value.tzinfo, zoneinfo.ZoneInfo):
-            packed["zone"] = value.tzinfo.key
-        return packed
     fields = fields_of(value)
     if fields is None:
         raise Unencodable(f"{kind.__name__} is not a data type")
-    packed = {"v": {name: _pack(field, depth) for name, field in fields.items()}}
+    packed: dict[str, Any] = {"v": _pack(fields, depth - 1)}
     if isinstance(value, BaseModel):
         packed["set"] = sorted(value.model_fields_set)
+    elif derived := _derived_attributes(value, fields):
+        packed["derived"] = _pack(derived, depth - 1)
     return packed
 
 
-def _temporal_base(kind: type) -> type:
-    return next(base for base in (datetime, *_TEMPORAL) if issubclass(kind, base))
+def _derived_attributes(value: object, fields: dict[str, Any]) -> dict[str, Any]:
+    """The public attributes that a dataclass gave itself, as in `__post_init__`."""
+    return {
+        name: attribute
+        for name, attribute in getattr(value, "__dict__", {}).items()
+        if not (name in fields or name.startswith("_"))
+        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
 
 
-def _unpack(data: Any, annotated: dict[str, type]) -> Any:
+def _unpack(data: Any, annotated: list[type]) -> Any:
     if isinstance(data, list):
         return [_unpack(item, annotated) for item in data]
     if not isinstance(data, dict):
@@ -159,61 +180,137 @@ def _unpack(data: Any, annotated: dict[str, type]) -> Any:
     if "$" not in data:
         return {key: _unpack(item, annotated) for key, item in data.items()}
     name, content = data["$"], _unpack(data["v"], annotated)
+    if name == "int":
+        return int(content, 16)
+    if name == "timedelta":
+        return timedelta(*content)
+    if name in _MOMENTS:
+        moment = _MOMENTS[name].fromisoformat(content)
+        if "zone" in data:
+            moment = moment.replace(tzinfo=zoneinfo.ZoneInfo(data["zone"]))
+        return moment.replace(fold=1) if "fold" in data else moment
     if name in _BINARY:
         return _BINARY[name](base64.b64decode(content))
-    if container := _COLLECTIONS.get(name) or _MAPPINGS.get(name):
-        return container(content)
+    if name in _COLLECTIONS:
+        return _COLLECTIONS[name](content)
+    if name in _MAPPINGS:
+        return _MAPPINGS[name](dict(content))
     kind: Any = _find_class(name, annotated)
+    is_expected = kind in annotated or _encoded_classes.get(name) is kind
+    if not is_expected and _runs_its_own_code(kind):
+        raise Unencodable(f"{kind.__name__} runs code of its own and is not in the annotation")
     if issubclass(kind, enum.Enum) or is_textual(kind):
         return kind(content)
-    if issubclass(kind, _TEMPORAL):
-        moment = _adapter(_temporal_base(kind)).validate_python(content)
-        return moment.astimezone(zoneinfo.ZoneInfo(data["zone"])) if data.get("zone") else moment
-    return _rebuild(kind, content, data.get("set", ()))
-
-
-def _rebuild(kind: Any, fields: dict[str, Any], given: Any) -> Any:
-    # Validators and `__post_init__` ran when the value was made; again, they might change it.
     if issubclass(kind, BaseModel):
-        model = kind.model_construct(set(given), **fields)
-        if kind.model_fields.keys() <= vars(model).keys():
-            return model
-    elif issubclass(kind, tuple) and hasattr(kind, "_asdict"):
-        return kind(**fields)
-    elif dataclasses.is_dataclass(kind):
-        instance = object.__new__(kind)  # type: ignore[arg-type]
-        for field in dataclasses.fields(kind):
-            value = fields.get(field.name, field.default)
-            if value is dataclasses.MISSING:
-                value = field.default_factory()  # type: ignore[operator]
+        return _rebuild_model(kind, content, data["set"])
+    instance = _rebuild(kind, content)
+    if "derived" in data:
+        vars(instance).update(_unpack(data["derived"], annotated))
+    return instance
+
+
+def _runs_its_own_code(kind: type) -> bool:
+    """Whether making one would hand stored data to a hook that the application wrote."""
+    if hasattr(kind, "__del__"):
+        return True
+    if issubclass(kind, BaseModel):
+        hook = kind.model_post_init
+        return bool(kind.__private_attributes__) and not _is_library(hook.__module__)
+    return is_textual(kind) and not issubclass(kind, enum.Enum) and not _is_library(kind.__module__)
+
+
+def _is_library(module: str) -> bool:
+    return (package := module.partition(".")[0]) == "pydantic" or package in sys.stdlib_module_names
+
+
+def _rebuild_model(kind: type[BaseModel], stored: dict[str, Any], given: list[str]) -> BaseModel:
+    # Not `model_construct`, which reads names as aliases and lets a hook change the fields again.
+    fields: dict[str, Any] = {}
+    for name, field in kind.model_fields.items():
+        if name in stored:
+            fields[name] = stored[name]
+        elif field.is_required():
+            raise Unencodable(f"the stored value does not fit {kind.__name__}")
+        else:
+            fields[name] = field.get_default(call_default_factory=True, validated_data=fields)
+    extra = {name: value for name, value in stored.items() if name not in fields}
+    allows_extra = kind.model_config.get("extra") == "allow"
+    model = object.__new__(kind)
+    object.__setattr__(model, "__dict__", fields)
+    object.__setattr__(model, "__pydantic_fields_set__", set(given))
+    if not kind.__pydantic_root_model__:
+        object.__setattr__(model, "__pydantic_extra__", extra if allows_extra else None)
+        object.__setattr__(model, "__pydantic_private__", None)
+    if kind.__private_attributes__:
+        # They are not stored, and only this hook sets them up. It gets a copy to work on.
+        scratch = model.model_copy(deep=True)
+        scratch.model_post_init(None)
+        object.__setattr__(model, "__pydantic_private__", scratch.__pydantic_private__)
+    return model
+
+
+def _rebuild(kind: Any, stored: dict[str, Any]) -> Any:
+    # `__new__` and `__post_init__` ran when the value was made; again, they might change it.
+    if issubclass(kind, tuple) and hasattr(kind, "_field_defaults"):
+        fields = kind._field_defaults | stored
+        return tuple.__new__(kind, [fields[name] for name in kind._fields])
+    if not dataclasses.is_dataclass(kind):
+        raise Unencodable(f"{kind.__name__} is not a data type")
+    instance = object.__new__(kind)  # type: ignore[arg-type]
+    for field in dataclasses.fields(kind):
+        value = stored.get(field.name, field.default)
+        if value is dataclasses.MISSING and callable(field.default_factory):
+            value = field.default_factory()
+        if value is not dataclasses.MISSING:
             object.__setattr__(instance, field.name, value)
-        return instance
-    raise Unencodable(f"the stored value does not fit {kind.__name__}")
+        elif field.init:
+            raise Unencodable(f"the stored value does not fit {type(instance).__name__}")
+    return instance
 
 
-def _find_class(name: str, annotated: dict[str, type]) -> type:
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _find_class(name: str, annotated: list[type]) -> type:
     module, _, qualname = name.partition(":")
-    declared = annotated.get(qualname.rpartition(".")[2])
-    if declared is not None and declared.__module__ == module:
-        return declared
-    found: object = sys.modules.get(module)
+    for kind in annotated:
+        if _name_of(kind) == name:
+            return kind
+    if loaded := _look_up(module, qualname) or _encoded_classes.get(name):
+        return loaded
+    # The module was renamed, or this is a generic model that nothing has parametrised here yet.
+    generic = qualname.partition("[")[0]
+    moved = [kind for kind in annotated if kind.__qualname__ == qualname]
+    if len(moved) == 1:
+        return moved[0]
+    if origin := _look_up(module, generic):
+        return origin
+    moved = [kind for kind in annotated if kind.__qualname__.partition("[")[0] == generic]
+    if len(moved) == 1:
+        return moved[0]
+    raise Unencodable(f"the class {qualname} is not loaded")
+
+
+def _look_up(module: str, qualname: str) -> type | None:
+    """Statically, so that no lazy module or proxy is woken."""
+    found: Any = sys.modules.get(module)
     for part in qualname.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    kind = found if isinstance(found, type) else _encoded_classes.get(name, declared)
-    if kind is None:
-        raise Unencodable(f"the class {qualname} is not loaded")
-    return kind
+        found = inspect.getattr_static(found, part, None)
+    return found if issubclass(type(found), type) else None
 
 
 def _classes_in(annotation: Any, seen: set[type] | None = None) -> Iterator[type]:
     seen = set() if seen is None else seen
     nested = list(get_args(annotation))
-    if isinstance(annotation, type) and annotation not in seen:
-        seen.add(annotation)
-        yield annotation
-        if issubclass(annotation, BaseModel):
-            nested += [field.annotation for field in annotation.model_fields.values()]
-        elif dataclasses.is_dataclass(annotation):
-            nested += [field.type for field in dataclasses.fields(annotation)]
+    kind = get_origin(annotation) or annotation
+    if isinstance(kind, type) and kind not in seen:
+        seen.add(kind)
+        yield kind
+        if issubclass(kind, BaseModel):
+            nested += [field.annotation for field in kind.model_fields.values()]
+        elif dataclasses.is_dataclass(kind) or issubclass(kind, tuple | dict):
+            with contextlib.suppress(Exception):  # A name that only type checkers import.
+                nested += get_type_hints(kind).values()
     for part in nested:
         yield from _classes_in(part, seen)

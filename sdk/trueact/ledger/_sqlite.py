@@ -2,8 +2,9 @@
 
 The file is in WAL mode, where a claim costs one sync of the disk and a completion none. SQLite
 before 3.51.3 can corrupt a WAL database when one connection checkpoints while another commits.
-Checkpoints happen only inside a commit or a close, and each of those runs here under one
-cross-process lock, the "turnstile", so the two never overlap on any version.
+A checkpoint happens inside a commit, and every commit runs here under one cross-process lock, the
+"turnstile"; or when the last connection closes, with nobody left to commit. So the two never
+overlap on any version.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from pathlib import Path
 from trueact._errors import LedgerError
 from trueact._forking import hold_across_fork
 from trueact._record import FORMAT, Record, Reply, State
+from trueact._telemetry.logs import log
 from trueact.ledger._interface import Ledger
 
 _APPLICATION_ID = 0x54525545  # "TRUE"
@@ -45,12 +47,16 @@ COMMIT;
 """
 _SELECT = "SELECT data, version, updated_at FROM calls"
 
-_jitter = random.Random()
+_jitter = random.SystemRandom()  # Forked workers must not all wake in step.
 
 
 class SQLiteLedger(Ledger):
     def __init__(self, path: Path) -> None:
-        self._path = path.absolute()
+        # Links are followed, so that every name for the file leads to the same turnstile.
+        self._path = Path(os.path.realpath(path))
+        self._turnstile_path = Path(f"{self._path}-lock")
+        self._opened_files: object = None
+        self._last_turn = 0.0
         self._lock = threading.RLock()
         self._database: sqlite3.Connection | None = None
         self._turnstile: sqlite3.Connection | None = None
@@ -130,77 +136,87 @@ class SQLiteLedger(Ledger):
 
     def close(self) -> None:
         with self._lock:
-            if self._database is not None:
-                # If the turnstile is stuck, its holder has the file open, and SQLite checkpoints
-                # on close only for the last connection.
-                with contextlib.suppress(sqlite3.Error), self._turn():
-                    self._database.close()
-                self._database.close()
-            if self._turnstile is not None:
-                self._turnstile.close()
+            for connection in (self._database, self._turnstile):
+                if connection is not None:
+                    connection.close()
             self._database = self._turnstile = None
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
+        asked = time.monotonic()
         with self._lock:
             try:
+                if self._database is not None and self._files() != self._opened_files:
+                    # Claims in a deleted file would be seen by no one else and outlive nothing.
+                    log("error", "trueact.ledger_replaced", path=str(self._path))
+                    self.close()
                 if self._database is None:
-                    self._database = self._open()
+                    self._open(asked)
+                assert self._database is not None
                 yield self._database
             except (sqlite3.Error, OSError) as error:
-                reason = getattr(error, "strerror", None) or error
                 raise LedgerError(
-                    f"Cannot use the ledger at {self._path}: {reason}. It needs a writable folder"
-                    " on a local disk; set TRUEACT_LEDGER=sqlite:///PATH to choose another."
+                    f"Cannot use the ledger at {self._path}: {_explain(error)}"
                 ) from error
 
     @contextlib.contextmanager
     def _transaction(self, durable: bool) -> Iterator[sqlite3.Connection]:
-        with self._connection() as database, self._turn():
+        asked = time.monotonic()
+        with self._connection() as database, self._turn(asked):
             database.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             with database:
                 database.execute("BEGIN IMMEDIATE")
                 yield database
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self, asked: float) -> Iterator[None]:
         """An empty second database is the lock: portable, and freed when its holder dies."""
-        if self._turnstile is None:
-            self._turnstile = _connect(Path(f"{self._path}-lock"), timeout=0)
-        give_up = time.monotonic() + _LOCK_TIMEOUT
+        turnstile = self._turnstile
+        assert turnstile is not None
+        # Threads that queued behind a stuck turnstile give up together, not one after another.
+        give_up = max(asked, self._last_turn) + _LOCK_TIMEOUT
         try:
             while True:
                 try:
-                    self._turnstile.execute("PRAGMA journal_mode = OFF")
-                    self._turnstile.execute("BEGIN IMMEDIATE")
+                    turnstile.execute("PRAGMA journal_mode = OFF")
+                    turnstile.execute("BEGIN IMMEDIATE")
                     break
                 except sqlite3.OperationalError as error:
-                    if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    if not _is_busy(error) or time.monotonic() > give_up:
                         raise
                 # SQLite's own busy handler backs off to 100 ms and so starves the longest waiter.
                 time.sleep(_jitter.uniform(0.0002, 0.003))
             yield
+            self._last_turn = time.monotonic()
         finally:
-            self._turnstile.rollback()
+            turnstile.rollback()
 
-    def _open(self) -> sqlite3.Connection:
+    def _open(self, asked: float) -> None:
         folder = self._path.parent
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if folder.name == ".trueact" and not (folder / ".gitignore").exists():
             (folder / ".gitignore").write_text("*\n")
-        with self._turn():
-            database = _connect(self._path, _LOCK_TIMEOUT)
-            try:
-                self._prepare(database)
-            except BaseException:
-                database.close()
-                raise
-        return database
+        try:
+            self._turnstile = _connect(self._turnstile_path, timeout=0)
+            with self._turn(asked):
+                self._database = _connect(self._path, _LOCK_TIMEOUT)
+                self._opened_files = self._files()
+                self._prepare(self._database)
+        except BaseException:
+            self.close()
+            raise
+
+    def _files(self) -> tuple[int, int] | None:
+        try:
+            return os.stat(self._path).st_ino, os.stat(self._turnstile_path).st_ino
+        except FileNotFoundError:
+            return None
 
     def _prepare(self, database: sqlite3.Connection) -> None:
         (application,) = database.execute("PRAGMA application_id").fetchone()
         (version,) = database.execute("PRAGMA user_version").fetchone()
-        is_empty = not database.execute("SELECT 1 FROM sqlite_master").fetchall()
+        tables = database.execute("SELECT 1 FROM sqlite_master").fetchall()
+        is_empty = not (application or version or tables)
         if not is_empty and application != _APPLICATION_ID:
             raise LedgerError(
                 f"{self._path} is some other program's database. Give the ledger its own file."
@@ -222,6 +238,22 @@ def _connect(path: Path, timeout: float) -> sqlite3.Connection:
     with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     return sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+
+
+def _is_busy(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+
+
+def _explain(error: Exception) -> str:
+    if _is_busy(error):
+        return (
+            f"another process has kept it locked for {_LOCK_TIMEOUT:g} s. Look for one that is"
+            " stopped or paused in a debugger."
+        )
+    return (
+        f"{getattr(error, 'strerror', None) or error}. It needs a file of its own in a writable"
+        " folder on a local disk; set TRUEACT_LEDGER=sqlite:///PATH to choose another."
+    )
 
 
 def _first(database: sqlite3.Connection, where: str, *parameters: str) -> Record | None:

@@ -1,5 +1,6 @@
 """Choosing a ledger by URL."""
 
+import os
 import re
 from pathlib import Path
 
@@ -39,4 +40,4 @@ def _sqlite_path(rest: str) -> Path:
             "A SQLite ledger's URL names a file and takes no options:"
             " sqlite:///relative/ledger.db or sqlite:////absolute/ledger.db."
         )
-    return Path(rest[1:]).expanduser()
+    return Path(os.path.expanduser(rest[1:]))

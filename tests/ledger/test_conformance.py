@@ -1,0 +1,324 @@
+"""What every store must do. These tests know only `Ledger`, and the URLs in conftest.py."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields, replace
+
+import pytest
+
+import trueact
+from tests.support.bank import Bank, stored
+from tests.support.flavours import eventually
+from trueact import InDoubt, KeyConflict
+from trueact._record import FINISHED, Ending, Event, Record, State
+from trueact._settings import current_ledger
+from trueact.ledger._expiry import retire, sweep
+
+BRIEF = 0.001
+AWKWARD = "'; DROP TABLE calls; -- \" \\ % * {a} : \n é 🙂"
+
+
+def record(call_id="a", **more):
+    return Record(id=call_id, tool="charge", **more)
+
+
+def put(ledger, call_id="a", **more):
+    """Store a record over whatever is there, and read it back."""
+    found = ledger.read(call_id).record
+    version = found.version if found else 0
+    assert ledger.write(record(call_id, version=version, **more), durable=False).stored
+    return ledger.read(call_id).record
+
+
+def let_time_pass(ledger, seconds=5 * BRIEF):
+    until = ledger.read("clock").now + seconds
+    eventually(lambda: ledger.read("clock").now > until)
+
+
+def ids(records):
+    return sorted(each.id for each in records)
+
+
+class TestReadAndWrite:
+    def test_a_missing_record(self, ledger):
+        reply = ledger.read("a")
+        assert (reply.record, reply.stored) == (None, False)
+        assert abs(reply.now - time.time()) < 3600
+
+    @pytest.mark.parametrize("durable", [True, False])
+    def test_every_field_comes_back(self, ledger, durable):
+        texts = "id tool namespace tenant conversation run instance receiver parent alias"
+        texts += " fingerprint trace_id key steps before result owner writer twin lane"
+        flags = "doubt rejected partial stepped checked learned permanent"
+        full = Record(
+            **{name: name + AWKWARD for name in texts.split()},
+            **dict.fromkeys(flags.split(), True),
+            state=State.IN_DOUBT,
+            arguments={"nul\0": AWKWARD},
+            call_ids=("x", "y"),
+            generation=2**40,
+            attempts=3,
+            repairs=1,
+            first_sent_at=1.7e9 + 1 / 3,
+            ending=Ending.CUT_OFF,
+            ended_at=1.7e9 + 2 / 3,
+            history=(Event(1.5, "attempt", AWKWARD),),
+            lease=0.25,
+            bars=(AWKWARD,),
+            retention=60.0,
+        )
+        reply = ledger.write(full, durable=durable)
+        assert reply.stored
+        assert ledger.read(full.id).record == replace(full, version=1, updated_at=reply.now)
+        assert ids(ledger.scan(full.namespace, [State.IN_DOUBT])) == [full.id]
+        assert ledger.latest(full.lane, "other").record.id == full.id
+        assert ledger.write(record(), durable=False, unless_held=[AWKWARD]).blocked_by == AWKWARD
+
+    def test_a_rewrite_keeps_nothing_of_the_old_record(self, ledger):
+        put(ledger, result="1", owner="me", lane="lane", twin="twin")
+        found, blank = put(ledger), record()
+        changed = [
+            f.name for f in fields(Record) if getattr(found, f.name) != getattr(blank, f.name)
+        ]
+        assert changed == ["version", "updated_at"]
+
+    def test_the_largest_result(self, ledger):
+        assert len(put(ledger, result="x" * 2**24).result) == 2**24
+
+    def test_records_are_neither_changed_nor_shared(self, ledger):
+        mine = record(arguments={"n": "1"})
+        ledger.write(mine, durable=False)
+        assert mine == record(arguments={"n": "1"})
+        mine.arguments["n"] = "2"
+        ledger.read("a").record.arguments["n"] = "3"
+        assert ledger.read("a").record.arguments == {"n": "1"}
+
+    @pytest.mark.parametrize("version", [0, 1, 3])
+    def test_another_version_is_refused_with_what_is_there(self, ledger, version):
+        put(ledger)
+        current = put(ledger, result="kept")
+        reply = ledger.write(record(version=version), durable=True)
+        assert (reply.stored, reply.record, reply.blocked_by) == (False, current, None)
+        assert ledger.read("a").record == current
+
+    def test_a_deleted_record_is_not_brought_back_by_a_stale_writer(self, ledger):
+        stale = put(ledger)
+        assert ledger.delete(stale)
+        reply = ledger.write(stale, durable=False)
+        assert (reply.stored, reply.record, ledger.read("a").record) == (False, None, None)
+
+    def test_delete_needs_the_current_version(self, ledger):
+        stale, current = put(ledger), put(ledger)
+        assert [ledger.delete(each) for each in (stale, current, current)] == [False, True, False]
+
+    def test_a_lapsed_claim_stays(self, ledger):
+        put(ledger, owner="me", lease=BRIEF, retention=BRIEF)
+        let_time_pass(ledger)
+        reply = ledger.read("a")
+        assert reply.record.owner == "me"
+        assert not reply.record.is_live(reply.now)
+
+    def test_it_opens_again_after_close(self, ledger):
+        ledger.close()
+        found = put(ledger)
+        ledger.close()
+        ledger.close()
+        assert ledger.read("a").record == found
+
+    def test_threads_lose_no_update(self, ledger):
+        def count(_):
+            while True:
+                found = ledger.read("a").record or record()
+                if ledger.write(replace(found, repairs=found.repairs + 1), durable=False).stored:
+                    return
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(count, range(200)))
+        found = ledger.read("a").record
+        assert (found.repairs, found.version) == (200, 200)
+
+
+class TestHolds:
+    def claim(self, ledger, *holds, call_id="new"):
+        return ledger.write(record(call_id), durable=False, unless_held=holds)
+
+    def test_a_holder_blocks_the_write(self, ledger):
+        holder = put(ledger, twin="t")
+        reply = self.claim(ledger, "free", "t")
+        assert (reply.stored, reply.record, reply.blocked_by) == (False, holder, "t")
+        assert ledger.read("new").record is None
+        assert self.claim(ledger, "free").stored
+
+    def test_its_own_hold_does_not(self, ledger):
+        assert ledger.write(put(ledger, twin="t"), durable=False, unless_held=["t"]).stored
+
+    def test_sharing_a_hold_does_not_hide_the_other_holder(self, ledger):
+        holders = {name: put(ledger, name, bars=("bar",)) for name in "ab"}
+        for name, other in ("ab", "ba"):
+            assert (
+                ledger.write(holders[name], durable=False, unless_held=["bar"]).record.id == other
+            )
+        put(ledger, "b")
+        assert self.claim(ledger, "bar").record.id == "a"
+
+    def test_the_earliest_listed_wins(self, ledger):
+        put(ledger, "a", twin="x")
+        put(ledger, "b", twin="y")
+        assert self.claim(ledger, "x", "y").record.id == "a"
+        assert self.claim(ledger, "y", "x").record.id == "b"
+
+    def test_the_version_is_compared_first(self, ledger):
+        put(ledger, "holder", twin="t")
+        put(ledger, "new")
+        reply = self.claim(ledger, "t")
+        assert (reply.record.id, reply.blocked_by) == ("new", None)
+
+    def test_holds_follow_the_record(self, ledger):
+        put(ledger, twin="t", bars=("bar", "bar"))
+        put(ledger, twin="t", bars=("bar",), state=State.APPLIED)
+        assert self.claim(ledger, "bar", "t").blocked_by == "t"
+        put(ledger, twin="t", state=State.APPLIED, learned=True)
+        assert self.claim(ledger, "bar", "t").stored
+
+    def test_a_refused_or_deleted_record_holds_nothing(self, ledger):
+        assert ledger.delete(put(ledger, twin="t"))
+        put(ledger, "b")
+        assert not ledger.write(record("b", twin="t"), durable=False).stored
+        assert self.claim(ledger, "t").stored
+
+    def test_of_racing_twins_one_is_stored(self, ledger):
+        def claim(n):
+            twin = f"twin-{n // 8}"
+            return ledger.write(record(str(n), twin=twin), durable=False, unless_held=[twin]).stored
+
+        with ThreadPoolExecutor(8) as pool:
+            assert sum(pool.map(claim, range(160))) == 20
+
+
+class TestFinding:
+    def test_latest_is_by_last_write(self, ledger):
+        for call_id, lane in [("a", "l"), ("b", "l"), ("c", "l"), ("a", "l"), ("d", "other")]:
+            put(ledger, call_id, lane=lane)
+            let_time_pass(ledger)
+        assert ledger.latest("l", "none").record.id == "a"
+        assert ledger.latest("l", "a").record.id == "c"
+        assert ledger.latest("other", "d").record is None
+
+    def test_latest_forgets_what_left_the_lane(self, ledger):
+        put(ledger, "a", lane="l")
+        put(ledger, "a")
+        ledger.delete(put(ledger, "b", lane="l"))
+        assert ledger.latest("l", "none").record is None
+
+    def test_scan_is_by_namespace_and_current_state(self, ledger):
+        put(ledger, "a", state=State.IN_DOUBT)
+        put(ledger, "a", state=State.APPLIED)
+        put(ledger, "b", state=State.IN_DOUBT)
+        put(ledger, "c", state=State.IN_DOUBT, namespace="shop")
+        assert ids(ledger.scan("", [State.IN_DOUBT])) == ["b"]
+        assert ids(ledger.scan("", {State.IN_DOUBT, State.APPLIED})) == ["a", "b"]
+        assert ids(ledger.scan("shop", list(State))) == ["c"]
+        assert ids(ledger.scan("sho", list(State))) == ids(ledger.scan("", [])) == []
+
+    def test_a_long_scan_can_settle_what_it_finds(self, ledger):
+        for n in range(1100):
+            ledger.write(record(str(n), state=State.IN_DOUBT), durable=False)
+        seen = []
+        for found in ledger.scan("", [State.IN_DOUBT]):
+            seen.append(found.id)
+            assert ledger.write(replace(found, state=State.APPLIED), durable=False).stored
+        assert sorted(map(int, seen)) == list(range(1100))
+
+
+class TestExpiry:
+    def test_only_finished_records_expire(self, ledger):
+        for state in State:
+            put(ledger, state.value, state=state, retention=BRIEF)
+        put(ledger, "young", state=State.APPLIED, retention=3600)
+        put(ledger, "for good", state=State.APPLIED)
+        let_time_pass(ledger)
+        assert ids(ledger.expired(100)) == sorted(FINISHED)
+        assert len(ledger.expired(2)) == 2
+        assert sweep(ledger) == len(FINISHED)
+        kept = "conflict,for good,in_doubt,partial,running,suspended,unverified,young"
+        assert ids(ledger.scan("", list(State))) == kept.split(",")
+        assert ledger.expired(100) == []
+
+    @pytest.mark.parametrize("permanent", [True, False])
+    def test_a_record_that_is_reopened_during_a_sweep_stays(self, ledger, permanent):
+        put(ledger, state=State.APPLIED, retention=BRIEF, permanent=permanent)
+        let_time_pass(ledger)
+        (due,) = ledger.expired(10)
+        reopened = put(ledger, retention=BRIEF)
+        assert not retire(ledger, due)
+        let_time_pass(ledger)
+        assert (ledger.read("a").record, ledger.expired(10)) == (reopened, [])
+
+    def test_a_tombstone_keeps_no_content(self, ledger):
+        content = dict.fromkeys(("result", "before", "tenant", "conversation"), "private")
+        lasting = {"state": State.APPLIED, "permanent": True, "fingerprint": "f", "key": "k"}
+        put(ledger, retention=BRIEF, arguments={"card": "private"}, **content, **lasting)
+        put(ledger, "failed", retention=BRIEF, state=State.FAILED, permanent=True)
+        let_time_pass(ledger)
+        sweep(ledger)
+        let_time_pass(ledger)
+        assert sweep(ledger) == 0
+        (tombstone,) = ledger.scan("", list(State))
+        assert {name: getattr(tombstone, name) for name in lasting} == lasting
+        assert "private" not in tombstone.dumps()
+
+    def test_a_step_stays_until_its_outer_call_is_done(self, ledger):
+        put(ledger, "outer", state=State.IN_DOUBT)
+        put(ledger, "step", state=State.APPLIED, retention=BRIEF, parent="outer")
+        for state, left in [(State.IN_DOUBT, ["outer", "step"]), (State.APPLIED, ["outer"])]:
+            put(ledger, "outer", state=state)
+            let_time_pass(ledger)
+            sweep(ledger)
+            assert ids(ledger.scan("", list(State))) == left
+
+
+class TestThroughTools:
+    @pytest.fixture(autouse=True)
+    def configured(self, url):
+        trueact.configure(ledger=url)
+
+    def expire(self):
+        let_time_pass(current_ledger())
+        sweep(current_ledger())
+
+    def test_a_business_key_outlives_its_record(self, flavour):
+        trueact.configure(retention=BRIEF)
+        bank = Bank()
+        charge = bank.tool(flavour, key="order")
+        charge("a")
+        self.expire()
+        assert "succeeded, but its result is not available" in charge("a")
+        with pytest.raises(KeyConflict):
+            charge("a", amount=99)
+        assert len(bank.charges) == 1
+
+    def test_doubt_outlives_the_retention(self, flavour, run):
+        trueact.configure(retention=BRIEF)
+        bank = Bank("lost_reply")
+        charge = bank.tool(flavour)
+        for _ in range(2):
+            with pytest.raises(InDoubt):
+                charge("a")
+            self.expire()
+        assert len(bank.charges) == 1
+
+    def test_old_records_are_swept_without_being_asked(self, flavour, run):
+        put(current_ledger(), "old", state=State.APPLIED, retention=BRIEF)
+        let_time_pass(current_ledger())
+        Bank().tool(flavour)("a")
+        eventually(lambda: "old" not in ids(stored()))
+
+    def test_namespaces_share_nothing(self, flavour):
+        bank = Bank()
+        charge = bank.tool(flavour, key="order")
+        receipts = []
+        for namespace in ("shop", "billing", "shop"):
+            trueact.configure(namespace=namespace)
+            receipts.append(charge("a"))
+        assert receipts == ["receipt-1", "receipt-2", "receipt-1"]
+        assert len(bank.charges) == 2

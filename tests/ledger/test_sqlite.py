@@ -1,0 +1,248 @@
+"""The SQLite file: who may read it, what it refuses, and what happens when it fails."""
+
+import os
+import shutil
+import sqlite3
+import stat
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import pytest
+
+import trueact
+from tests.ledger import shop
+from tests.ledger.workers import turnstile
+from tests.support.bank import Bank, stored
+from tests.support.flavours import eventually
+from trueact import InDoubt, LedgerError, ResultLost, Retry, _settings
+from trueact._record import Record, State
+from trueact.ledger import _sqlite
+from trueact.ledger._sqlite import SQLiteLedger
+
+pytestmark = pytest.mark.usefixtures("run")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "ledger.db"
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(_sqlite, "_LOCK_TIMEOUT", 0.05)
+
+
+def execute(path, script):
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(script)
+
+
+class TestTheFile:
+    @pytest.fixture
+    def default_folder(self, tmp_path, monkeypatch):
+        monkeypatch.delenv("TRUEACT_LEDGER")
+        monkeypatch.chdir(tmp_path)
+        return tmp_path / ".trueact"
+
+    def test_only_its_owner_can_read_it(self, flavour, default_folder):
+        umask = os.umask(0)
+        try:
+            Bank().tool(flavour)("a")
+        finally:
+            os.umask(umask)
+        files = [default_folder, *default_folder.glob("ledger.db*")]
+        assert {file.name: stat.S_IMODE(file.stat().st_mode) for file in files} == {
+            ".trueact": 0o700,
+            **{f"ledger.db{suffix}": 0o600 for suffix in ("", "-lock", "-wal", "-shm")},
+        }
+
+    @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+    def test_the_default_folder_ignores_itself(self, flavour, default_folder, tmp_path):
+        Bank().tool(flavour)("a")
+        (tmp_path / "app.py").touch()
+        subprocess.run(["git", "init", "--quiet"], check=True)
+        status = subprocess.check_output(["git", "status", "--porcelain"], text=True)
+        assert status == "?? app.py\n"
+
+    def test_a_folder_of_the_users_is_not_ignored(self, flavour, tmp_path):
+        Bank().tool(flavour)("a")
+        assert not (tmp_path / ".gitignore").exists()
+
+    def test_changing_directory_does_not_change_the_ledger(self, flavour, default_folder):
+        bank = Bank()
+        charge = bank.tool(flavour)
+        charge("a")
+        os.chdir(default_folder)
+        _settings.current_ledger().close()
+        charge("a")
+        assert len(bank.charges) == 1
+
+    @pytest.mark.parametrize(
+        ("script", "message"),
+        [
+            ("CREATE TABLE customers (name)", "other program's database"),
+            ("PRAGMA application_id = 7", "other program's database"),
+            ("PRAGMA user_version = 1", "other program's database"),
+            ("PRAGMA application_id = 0x54525545; PRAGMA user_version = 2", "Upgrade Trueact"),
+            (None, "not a database"),
+        ],
+    )
+    def test_what_is_not_its_own_is_left_untouched(self, flavour, path, script, message):
+        if script:
+            execute(path, script)
+        else:
+            path.write_text("notes\n" * 100)
+        content, bank = path.read_bytes(), Bank()
+        with pytest.raises(LedgerError, match=message):
+            bank.tool(flavour)("a")
+        assert (bank.requests, path.read_bytes()) == ([], content)
+
+    def test_a_damaged_record_is_not_taken_for_a_missing_one(self, flavour, path):
+        bank = Bank()
+        charge = bank.tool(flavour)
+        charge("a")
+        execute(path, "UPDATE calls SET data = substr(data, 1, 20)")
+        with pytest.raises(LedgerError, match="damaged"):
+            charge("a")
+        assert len(bank.charges) == 1
+
+    def test_claims_do_not_go_to_a_deleted_file(self, workers, tmp_path, caplog):
+        shop.call(order="earlier")
+        for file in tmp_path.glob("ledger.db*"):
+            file.unlink()
+        receipt = shop.call()
+        assert workers.start(shop.call).answer() == receipt
+        assert shop.effects() == ["earlier", "a"]
+        assert "trueact.ledger_replaced" in caplog.text
+
+    def test_the_claim_is_synced_before_the_send_and_nothing_else_is(self, flavour):
+        statements = []
+
+        @flavour.verified()
+        def charge(order):
+            statements.append("SEND")
+
+        with _settings.current_ledger()._connection() as database:
+            database.set_trace_callback(statements.append)
+            assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        charge("a")
+        steps = [
+            each.split()[-1] for each in statements if "synchronous" in each or " " not in each
+        ]
+        assert steps == ["FULL", "COMMIT", "SEND", "NORMAL", "COMMIT"]
+
+
+def pause_before_a_transaction(path):
+    """Wait inside the turnstile, holding none of the main database's own locks."""
+    ledger = SQLiteLedger(path)
+    ledger.write(Record(id="first", tool="t"), durable=False)
+    with ledger._connection() as database:
+        database.set_trace_callback(lambda sql: "synchronous" in sql and shop.reach("turnstile"))
+    ledger.write(Record(id="second", tool="t"), durable=False)
+
+
+class TestTurnstile:
+    @pytest.mark.parametrize("name", ["ledger.db", "link.db"])
+    def test_it_excludes_another_process_until_that_dies(self, workers, path, impatient, name):
+        (path.parent / "link.db").symlink_to(path)
+        with closing(SQLiteLedger(path.parent / name)) as ledger:
+            ledger.read("a")
+            holder = workers.start(pause_before_a_transaction, path, plan={"turnstile": "wait"})
+            holder.waits()
+            execute(path, "BEGIN IMMEDIATE; ROLLBACK")  # SQLite itself would let a writer in.
+            first = ledger.read("first").record
+            for write in (lambda: ledger.write(first, durable=False), lambda: ledger.delete(first)):
+                with pytest.raises(LedgerError, match="another process has kept it locked"):
+                    write()
+            holder.process.kill()
+            holder.dies()
+            assert ledger.write(first, durable=True).stored
+
+    def test_queued_threads_give_up_together(self, path, monkeypatch):
+        monkeypatch.setattr(_sqlite, "_LOCK_TIMEOUT", 1.0)
+        together, waiters, sleep = threading.Barrier(8), set(), time.sleep
+
+        def write(n):
+            together.wait()
+            with pytest.raises(LedgerError):
+                ledger.write(Record(id=str(n), tool="t"), durable=False)
+
+        def note_and_sleep(seconds):
+            waiters.add(threading.current_thread().name)
+            sleep(seconds)
+
+        with closing(SQLiteLedger(path)) as ledger:
+            ledger.read("a")
+            monkeypatch.setattr(time, "sleep", note_and_sleep)
+            with turnstile(path), ThreadPoolExecutor(8, "writer") as pool:
+                list(pool.map(write, range(8)))
+        assert 0 < len([name for name in waiters if name.startswith("writer")]) < 8
+
+
+@pytest.mark.usefixtures("impatient")
+class TestOutage:
+    def test_before_the_send_nothing_is_sent(self, flavour, path):
+        bank = Bank()
+        charge = bank.tool(flavour)
+        stored()
+        with turnstile(path), pytest.raises(LedgerError, match="was not sent"):
+            charge("a")
+        assert bank.requests == []
+        assert charge("a") == "receipt-1"
+
+    def test_a_full_disk_sends_nothing(self, flavour):
+        bank = Bank()
+        with _settings.current_ledger()._connection() as database:
+            database.execute("PRAGMA max_page_count = 1")
+        with pytest.raises(LedgerError, match="full"):
+            bank.tool(flavour)("a", memo="x" * 100_000)
+        assert bank.requests == []
+
+    def test_after_the_send_the_result_is_returned_and_stored_later(self, flavour, path):
+        bank = Bank()
+        with ExitStack() as outage:
+
+            @flavour.verified()
+            def charge(order):
+                outage.enter_context(turnstile(path))
+                return bank.charge(order)
+
+            assert charge("a") == "receipt-1"
+            assert len(stored(State.RUNNING)) == 1
+        eventually(lambda: stored(State.APPLIED))
+        assert charge("a") == "receipt-1"
+        assert len(bank.charges) == 1
+
+    def test_if_the_result_is_never_stored_the_call_does_not_run_again(self, flavour, path):
+        trueact.configure(lease=0.2)
+        bank = Bank()
+
+        @flavour.verified(retry=Retry(deadline=30))
+        def charge(order):
+            refuse = "SELECT RAISE(ABORT, 'disk trouble')"
+            when = "BEFORE UPDATE ON calls WHEN NEW.state = 'applied'"
+            execute(path, f"CREATE TRIGGER IF NOT EXISTS trouble {when} BEGIN {refuse}; END")
+            return bank.charge(order)
+
+        assert charge("a") == "receipt-1"
+        with pytest.raises(InDoubt):
+            charge("a")
+        assert len(bank.charges) == 1
+        execute(path, "DROP TRIGGER trouble")
+        eventually(lambda: stored(State.APPLIED))
+
+    @pytest.mark.parametrize("make", [threading.Lock, lambda: b"x" * 2**24], ids=["live", "large"])
+    def test_a_result_that_cannot_be_stored(self, flavour, make):
+        bank, result = Bank(), make()
+
+        @flavour.verified()
+        def charge(order) -> dict:
+            return {"receipt": bank.charge(order), "handle": result}
+
+        assert charge("a")["handle"] is result
+        with pytest.raises(ResultLost, match="succeeded"):
+            charge("a")
+        assert len(bank.charges) == 1

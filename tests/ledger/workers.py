@@ -1,0 +1,77 @@
+"""Real processes for tests. They fork from a clean server process, which makes them quick."""
+
+import multiprocessing
+import os
+import signal
+import sqlite3
+from contextlib import closing, contextmanager
+
+from tests.ledger import shop
+from tests.support.flavours import eventually
+
+multiprocessing.get_context("forkserver").set_forkserver_preload(["tests.ledger.workers", "pytest"])
+
+
+class Workers:
+    def __init__(self):
+        self._processes = []
+
+    def start(self, function, *args, plan=(), lease=shop.LEASE, method="forkserver", **kwargs):
+        job = (function, args, kwargs, plan, lease)
+        process = multiprocessing.get_context(method).Process(
+            target=_main, args=(dict(os.environ), os.getcwd(), job)
+        )
+        process.start()
+        self._processes.append(process)
+        return Worker(process)
+
+    def end(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+class Worker:
+    def __init__(self, process):
+        self.process, self.pid = process, process.pid
+        self.receipt = shop.receipt_of(process.pid)
+
+    def answer(self):
+        self.process.join(120)
+        assert self.process.exitcode == 0
+        (answer,) = shop.entries(f"answer-{self.pid}")
+        return answer
+
+    def dies(self):
+        self.process.join(120)
+        assert self.process.exitcode == -signal.SIGKILL
+
+    def waits(self):
+        eventually(shop.path("waiting").exists, 120)
+        return self
+
+    def log(self):
+        return shop.path(f"log-{self.pid}").read_text()
+
+    def freeze(self):
+        """Stop the process outside any commit, where it would keep all the others out too."""
+        with turnstile(shop.path("ledger.db")):
+            os.kill(self.pid, signal.SIGSTOP)
+            shop.outlast(0.5)
+
+    def thaw(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+
+@contextmanager
+def turnstile(path):
+    with closing(sqlite3.connect(f"{path}-lock", timeout=60, isolation_level=None)) as lock:
+        lock.execute("BEGIN IMMEDIATE")
+        yield
+
+
+def _main(environment, folder, job):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    shop.work(*job)

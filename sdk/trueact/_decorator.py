@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, Self, SupportsIndex, TypeVar, Unpack, overload
 
@@ -42,6 +43,8 @@ def verified(target: Any = _NOTHING, /, **options: Unpack[PolicyOptions]) -> Any
 def tool_of(function: object) -> Tool | None:
     """The protection on `function`, looking through other decorators."""
     for _ in range(100):
+        if type(function) is types.MethodType:  # From Python 3.13, what a classmethod gives.
+            function = function.__func__
         if isinstance(function, _BoundVerified):
             function = function._self_parent
         if isinstance(function, _Verified):
@@ -118,7 +121,7 @@ def _function_of(target: Any) -> Callable[..., Any]:
             " keyword. For a partial or another callable, write a def that calls it."
         )
     name = function.__qualname__
-    if tool_of(target) is not None or tool_of(function) is not None:
+    if tool_of(target) is not None:
         raise ConfigError(f"{name} is already verified. Put all its options in one decorator.")
     innermost = inspect.unwrap(function)
     for each in (function, innermost):

@@ -1,68 +1,124 @@
 """Keeping secrets out of the ledger, spans and logs."""
 
+import enum
 import json
+import math
 import re
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from datetime import date, time, timedelta
+from typing import Any
+from urllib.parse import quote, quote_plus
 
-from pydantic_core import to_jsonable_python
-
-from trueact._values import MAX_DEPTH, fields_of, is_secret
+from trueact._values import MAX_DEPTH, fields_of, is_secret, is_textual
 
 MASK = "**********"
 _MAX_SHOWN = 32_000
 _SHORTEST_TRACED = 4  # Anything shorter would match by chance.
 _SECRET_NAME = re.compile(
-    r"(pass(word|wd|phrase)|secret|token|(api|access|private|secret)[_-]?key|authorization"
-    r"|credentials?|cv[cv])$",
+    r"((pass(word|wd|phrase)|secret|credential|cookie"
+    r"|(api|access|private|secret|signing|encryption)[_-]?key)s?"
+    r"|token|authorization|card[_-]?number|cv[cv])$",
     re.IGNORECASE,
 )
+# Nothing else is iterated: that could use up a generator or a file that the tool needs.
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 def is_secret_name(name: object) -> bool:
     return isinstance(name, str) and _SECRET_NAME.search(name) is not None
 
 
-def secrets_in(value: object, is_named: bool = False, depth: int = 0) -> Iterator[str]:
+def secrets_in(value: object, is_named: bool = False) -> Iterator[str]:
     """The text of each secret in `value`, known by its type or by a telling name."""
-    if isinstance(value, str | int | bytes):
-        if is_named and value != "" and not isinstance(value, bool):
-            yield value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    elif depth >= MAX_DEPTH:
-        return
-    elif is_secret(value):
-        yield from secrets_in(value.get_secret_value(), True, depth + 1)  # type: ignore[attr-defined]
-    elif (fields := value if isinstance(value, Mapping) else fields_of(value)) is not None:
-        for name, field in fields.items():
-            yield from secrets_in(field, is_named or is_secret_name(name), depth + 1)
-    elif isinstance(value, list | tuple | set | frozenset):
-        for item in value:
-            yield from secrets_in(item, is_named, depth + 1)
+    pending = [(value, is_named, 0)]
+    seen: dict[tuple[int, bool], object] = {}  # Holds each value, so that no id is reused.
+    while pending:
+        value, is_named, depth = pending.pop()
+        if (text := _text_of(value)) is not None:
+            if is_named and text:
+                yield text
+        elif depth < MAX_DEPTH and (id(value), is_named) not in seen:
+            seen[id(value), is_named] = value
+            if is_secret(value):
+                pending.append((value.get_secret_value(), True, depth + 1))  # type: ignore[attr-defined]
+            elif (fields := _named_parts(value)) is not None:
+                for name, field in fields.items():
+                    pending.append((field, is_named or is_secret_name(name), depth + 1))
+            elif isinstance(value, _COLLECTIONS):
+                pending += [(item, is_named, depth + 1) for item in value]
 
 
 def reveals(encoded: str, secrets: Collection[str]) -> bool:
-    return any(spelling in encoded for spelling in _spellings(secrets))
+    return any(json.dumps(spelling)[1:-1] in encoded for spelling in _spellings(secrets))
 
 
 def redacted_json(value: object, secrets: Collection[str]) -> str:
     """`value` for display, without the given secrets or any of its own."""
     try:
-        plain = to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>")
+        plain = _Display(_spellings([*secrets, *secrets_in(value)])).of(value, ())
+        text = json.dumps(plain, ensure_ascii=False)
     except Exception:
-        plain = f"<{type(value).__name__}>"
-    text = json.dumps(_masked(plain), ensure_ascii=False)
-    for spelling in _spellings(secrets):
-        text = text.replace(spelling, MASK)
-    return text[:_MAX_SHOWN]
+        text = json.dumps(f"<{type(value).__name__}>")
+    # A lone surrogate would stop an exporter.
+    return text[:_MAX_SHOWN].encode(errors="replace").decode()
 
 
-def _masked(plain: object) -> object:
-    if isinstance(plain, dict):
-        return {key: MASK if is_secret_name(key) else _masked(item) for key, item in plain.items()}
-    return [_masked(item) for item in plain] if isinstance(plain, list) else plain
+class _Display:
+    def __init__(self, spellings: list[str]) -> None:
+        self._spellings = spellings
+        self._parts_left = _MAX_SHOWN
+
+    def of(self, value: object, within: tuple[int, ...]) -> object:
+        self._parts_left -= 1
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, enum.Enum):
+            return self.of(value.value, within)
+        if is_secret(value):
+            return MASK
+        if (text := _text_of(value)) is not None:
+            masked = text
+            for spelling in self._spellings:
+                masked = masked.replace(spelling, MASK)
+            is_number = isinstance(value, int | float) and math.isfinite(value)
+            return value if is_number and masked == text else masked
+        if self._parts_left > 0 and len(within) < MAX_DEPTH and id(value) not in within:
+            within += (id(value),)
+            if (fields := _named_parts(value)) is not None:
+                return {
+                    str(self.of(name, within)): MASK
+                    if is_secret_name(name)
+                    else self.of(part, within)
+                    for name, part in fields.items()
+                }
+            if isinstance(value, _COLLECTIONS):
+                return [self.of(item, within) for item in value]
+        return f"<{type(value).__name__}>"
 
 
-def _spellings(secrets: Collection[str]) -> Iterator[str]:
+def _named_parts(value: object) -> Mapping[Any, object] | None:
+    return value if isinstance(value, Mapping) else fields_of(value)
+
+
+def _text_of(value: object) -> str | None:
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="replace")
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, int) and value.bit_length() > 10_000:  # `str` refuses these.
+        return hex(value)
+    is_plain = isinstance(value, int | float | timedelta) or is_textual(type(value))
+    return str(value) if is_plain and not isinstance(value, bool) else None
+
+
+def _spellings(secrets: Collection[str]) -> list[str]:
+    """Each secret as it is, and as it reads in a URL or in JSON text. Longest first."""
+    spellings = set()
     for secret in secrets:
         if len(secret) >= _SHORTEST_TRACED:
-            yield json.dumps(secret)[1:-1]
-            yield json.dumps(secret, ensure_ascii=False)[1:-1]
+            raw = secret.encode(errors="replace")
+            spellings |= {secret, json.dumps(secret)[1:-1], quote(raw), quote_plus(raw)}
+    return sorted(spellings, key=len, reverse=True)

@@ -1,5 +1,6 @@
 """What a call tells the tracing backend and the log."""
 
+import contextlib
 import inspect
 import time
 
@@ -13,7 +14,7 @@ from trueact._record import Record
 from trueact._secrets import redacted_json
 from trueact._settings import variable
 from trueact._telemetry import instruments, names
-from trueact._telemetry.export import tracer
+from trueact._telemetry.export import file_has_own_provider, tracer
 from trueact._telemetry.logs import Level, log, quietly
 from trueact._telemetry.runs import RunTrace
 from trueact._telemetry.spans import Scope
@@ -41,8 +42,10 @@ class CallTrace(Scope):
         tool = self._tool
         self._content = variable(_CONTENT).upper()
         if self._content in ("SPAN_ONLY", "EVENT_ONLY", "SPAN_AND_EVENT"):
-            self._shown_arguments = redacted_json(self._arguments.given(), self._secrets())
-        if tracer() is None:
+            with contextlib.suppress(Exception):  # If the secrets cannot be found, show nothing.
+                self._shown_arguments = redacted_json(self._arguments.given(), self._secrets())
+        borrowed = self._frameworks_span()
+        if tracer() is None and borrowed is None:
             return
         shown = self._shown_arguments if "SPAN" in self._content else None
         is_outermost = open_frame() is None
@@ -58,7 +61,7 @@ class CallTrace(Scope):
             names.REPLAYED: False,  # Also marks the span as taken; see `_frameworks_span`.
             **(self._run.attributes if self._run else {}),
         }
-        self._open(f"execute_tool {tool.label}", attributes, self._frameworks_span())
+        self._open(f"execute_tool {tool.label}", attributes, borrowed)
         if self.span is not None and self.span.get_span_context().is_valid:
             self.trace_id = trace.format_trace_id(self.span.get_span_context().trace_id)
 
@@ -109,7 +112,7 @@ class CallTrace(Scope):
         self._log("warning", "trueact.would_refuse")
 
     @quietly
-    def end(self, call: Call, result: object, ended_at: int | None = None) -> None:
+    def end(self, call: Call, result: object) -> None:
         error = call.error or ("silent_failure" if call.outcome == "silent" else None)
         shown_result = None
         if self._shown_arguments is not None and call.outcome in ("success", "silent"):
@@ -128,10 +131,7 @@ class CallTrace(Scope):
                     names.TOOL_RESULT: shown_result if "SPAN" in self._content else None,
                 }
             )
-        self._close(error, ended_at)
-        seconds = (
-            self._elapsed() - (time.time_ns() - ended_at) / 1e9 if ended_at else self._elapsed()
-        )
+        self._close(error)
         instruments.record(
             {
                 names.TOOL_NAME: call.tool,
@@ -139,7 +139,7 @@ class CallTrace(Scope):
                 names.EFFECT: call.effect,
                 names.ERROR_TYPE: error,
             },
-            **{instruments.TOOL_DURATION: max(0.0, seconds), instruments.ATTEMPTS: call.attempts},
+            **{instruments.TOOL_DURATION: self._elapsed(), instruments.ATTEMPTS: call.attempts},
         )
         self._reference = call.reference
         is_worrying = call.outcome == "silent" or call.effect not in ("applied", "absent")
@@ -158,14 +158,15 @@ class CallTrace(Scope):
     def _frameworks_span(self) -> trace.Span | None:
         """The span that a framework opened for this very call, if there is one."""
         span = trace.get_current_span()
+        if not (self.may_borrow and span.is_recording()) or file_has_own_provider():
+            return None
         attributes = getattr(span, "attributes", None) or {}
-        is_this_tool = attributes.get(names.TOOL_NAME) in (
-            self._tool.label,
-            self._tool.function.__name__,
-        )
-        is_tool_span = attributes.get(names.OPERATION) == "execute_tool"
-        is_free = span.is_recording() and names.REPLAYED not in attributes
-        return span if is_this_tool and is_tool_span and is_free and self.may_borrow else None
+        # Some frameworks name the span first, and give it attributes only after the call.
+        operation, _, tool = getattr(span, "name", "").partition(" ")
+        is_tool_span = attributes.get(names.OPERATION, operation) == "execute_tool"
+        ours = self._tool.label, self._tool.function.__name__
+        is_this_tool = attributes.get(names.TOOL_NAME, tool) in ours
+        return span if is_tool_span and is_this_tool and names.REPLAYED not in attributes else None
 
     def _secrets(self) -> list[str]:
         return self._arguments.secret_texts()

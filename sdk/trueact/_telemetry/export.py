@@ -1,7 +1,6 @@
 """Where spans and metrics go: the application's providers, or private ones if it has none."""
 
 import functools
-import threading
 from typing import Any
 
 from opentelemetry import metrics, trace
@@ -9,7 +8,8 @@ from opentelemetry import metrics, trace
 from trueact._settings import variable
 from trueact._telemetry.logs import log_once, quietly
 
-_lock = threading.Lock()
+_UNSET = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
+
 _private: list[Any] = []
 
 
@@ -17,10 +17,15 @@ def tracer() -> trace.Tracer | None:
     """`None` when nobody would see a span."""
     provider = trace.get_tracer_provider()
     to_file = bool(variable("TRUEACT_SPANS"))
-    if not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+    if not isinstance(provider, _UNSET):
         return _application_tracer(provider, to_file)
     endpoint = _endpoint("TRACES")
     return _private_tracer(endpoint) if to_file or endpoint else None
+
+
+def file_has_own_provider() -> bool:
+    """If so, `TRUEACT_SPANS` gets only the spans that `tracer` starts."""
+    return bool(variable("TRUEACT_SPANS")) and isinstance(trace.get_tracer_provider(), _UNSET)
 
 
 def meter() -> metrics.Meter | None:
@@ -48,11 +53,10 @@ def _endpoint(signal: str) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _application_tracer(provider: trace.TracerProvider, to_file: bool) -> trace.Tracer:
-    if to_file and hasattr(provider, "add_span_processor"):
+    if to_file:
         from trueact._telemetry.span_file import SpanFile
 
-        with _lock:
-            SpanFile.attach(provider)
+        SpanFile.attach(provider)
     return provider.get_tracer("trueact")
 
 
@@ -103,4 +107,7 @@ def _otlp_exporter(module: str, name: str, signal: str) -> Any:
     except ImportError:
         needed = "opentelemetry-exporter-otlp-proto-grpc" if protocol == "grpc" else "trueact[otlp]"
         log_once("trueact.not_exporting", advice=f"An OTLP endpoint is set. Install {needed}.")
-        return None
+    except Exception as error:  # Its message may quote a header, and so a key.
+        advice = f"The OTLP exporter raised {type(error).__name__}. Check OTEL_EXPORTER_OTLP_*."
+        log_once("trueact.not_exporting", advice=advice)
+    return None

@@ -1,5 +1,6 @@
 """structlog events, through the application's configuration but never to standard output."""
 
+import contextlib
 import functools
 import logging
 import sys
@@ -12,6 +13,7 @@ Level = Literal["debug", "info", "warning", "error"]
 _P = ParamSpec("_P")
 
 _LEVELS = logging.getLevelNamesMapping()
+_WRITERS = (structlog.PrintLogger, structlog.WriteLogger, structlog.BytesLogger)
 _MAX_SAID = 10_000
 _stdlib = logging.getLogger("trueact")
 _said: set[tuple[object, ...]] = set()
@@ -25,7 +27,8 @@ def quietly(function: Callable[_P, None]) -> Callable[_P, None]:
         try:
             function(*args, **kwargs)
         except Exception as error:
-            _stdlib.debug("%s failed with %s", function.__qualname__, type(error).__name__)
+            with contextlib.suppress(Exception):  # The log may be what is broken.
+                _stdlib.debug("%s failed with %s", function.__qualname__, type(error).__name__)
 
     return quiet
 
@@ -49,16 +52,26 @@ def log_once(event: str, **fields: object) -> None:
 def _configured_logger() -> Any:
     logger = structlog.get_config()["logger_factory"]("trueact")
     # structlog's default is standard output, which belongs to the protocol in a stdio MCP server.
-    file = getattr(logger, "_file", None)
-    if file is not None and _is_standard_output(file):
-        is_binary = isinstance(logger, structlog.BytesLogger)
-        logger = type(logger)(sys.stderr.buffer if is_binary else sys.stderr)
+    if isinstance(logger, _WRITERS) and _writes_to_standard_output(logger):
+        name = getattr(logger, "name", None)
+        if isinstance(logger, structlog.BytesLogger):
+            logger = structlog.BytesLogger(sys.stderr.buffer)
+        else:
+            logger = structlog.WriteLogger(sys.stderr)
+        if name is not None:
+            logger.name = name
     return structlog.wrap_logger(logger)
 
 
-def _is_standard_output(file: Any) -> bool:
-    streams = (sys.stdout, getattr(sys.stdout, "buffer", None), structlog._output.stdout)  # type: ignore[attr-defined]
-    return any(file is stream for stream in streams) or getattr(file, "name", "") == "<stdout>"
+def _writes_to_standard_output(logger: object) -> bool:
+    # structlog has no public name for a logger's file. Should this one go, the answer is yes.
+    file, default = (getattr(each, "_file", None) for each in (logger, structlog.PrintLogger()))
+    if any(file is stream for stream in (default, sys.stdout, getattr(sys.stdout, "buffer", None))):
+        return True
+    try:
+        return file is None or file.fileno() == 1
+    except (AttributeError, OSError, ValueError):
+        return False
 
 
 @functools.cache

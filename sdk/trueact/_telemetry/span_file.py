@@ -3,22 +3,24 @@
 import os
 import weakref
 from pathlib import Path
-from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 
 from trueact._settings import variable
 from trueact._telemetry.logs import log_once, quietly
 
-_attached: weakref.WeakSet[Any] = weakref.WeakSet()
+_attached: "weakref.WeakKeyDictionary[TracerProvider, SpanFile]" = weakref.WeakKeyDictionary()
 
 
 class SpanFile(SpanProcessor):
     @classmethod
-    def attach(cls, provider: Any) -> None:
-        if provider not in _attached:
-            _attached.add(provider)
-            provider.add_span_processor(cls())
+    def attach(cls, provider: object) -> None:
+        if not isinstance(provider, TracerProvider):
+            advice = "TRUEACT_SPANS needs the OpenTelemetry SDK's tracer provider, or none."
+            log_once("trueact.not_exporting", advice=advice)
+        elif _attached.setdefault(provider, processor := cls()) is processor:
+            # Not a subclass's method, which may drop the processor that the provider came with.
+            TracerProvider.add_span_processor(provider, processor)
 
     @quietly
     def on_end(self, span: ReadableSpan) -> None:

@@ -14,7 +14,7 @@ from trueact._context import open_frame
 from trueact._conventions import is_pause
 from trueact._driver import Driver
 from trueact._errors import Refused
-from trueact._identity import Identity, new_owner
+from trueact._identity import Identity, new_owner, new_token
 from trueact._performer import Performer
 from trueact._record import Ending, State
 from trueact._run import active_run
@@ -109,7 +109,8 @@ class Invocation(ABC):
             performer = self._new_performer(CallTrace(self._tool, self._arguments, None))
             performer.is_recorded = self._performer.is_recorded
             rules = self._tool.rules
-            if not performer.is_recorded:
+            if not performer.is_recorded:  # Nothing ties the two together, not even a key.
+                rival.draft.id, performer.timeout = new_token(), self._performer.timeout
                 rules = replace(rules, kind="read", attempts=1, has_postcondition=False)
             return Driver(rules, rival, current_ledger, self._runtime, performer)
 

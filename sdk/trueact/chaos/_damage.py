@@ -7,6 +7,8 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from pydantic import BaseModel
+
 from trueact._values import fields_of
 
 _KEPT = 0.3
@@ -56,7 +58,11 @@ def _everywhere(value: Any, change: Callable[[Any], Any]) -> Any:
         return change(type(value)(_everywhere(item, change) for item in value))
     if (fields := fields_of(value)) is None:
         return change(value)
-    fields = _everywhere(fields, change)
+    fields, before = _everywhere(fields, change), fields
+    if fields == before:  # A copy need not equal its original.
+        return value
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=fields)
     if isinstance(value, tuple):
         return type(value)(**fields)
     spoilt = copy.copy(value)

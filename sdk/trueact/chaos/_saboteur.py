@@ -51,12 +51,19 @@ class Saboteur:
         self._chaos, self._tool, self._runtime, self._new_twin = chaos, tool, runtime, new_twin
         self._faults = chaos._candidates([tool.name, tool.label, tool.function.__name__])
         self._call = f"{tool.name} {arguments.outline()}" if self._faults else ""
+        self._due: dict[int, bool] = {}
         self._twin: Any = None
         self._ended = time.monotonic()
         self._stale_for: float | None = 0.0  # None until drawn for the last attempt.
 
     async def attempt(self, job: Job[Any]) -> Any:
         self.misled = False
+        # `at=` counts attempts, including those that another fault cuts short.
+        self._due = {
+            position: self._chaos._draw(position, fault, self._call)
+            for position, fault in self._faults
+            if fault.at is not None and fault.kind.name != "partial"
+        }
         try:
             return await self._attempt(job)
         finally:
@@ -81,7 +88,7 @@ class Saboteur:
         await self._wait_until(lambda: self._twin is None or self._twin.done())
 
     async def _attempt(self, job: Job[Any]) -> Any:
-        if fault := self._fire("slow"):
+        if fault := self._fire("slow", only_if=lambda fault: fault.seconds != 0):
             await self._runtime.sleep(1.0 if fault.seconds is None else fault.seconds)
         if self._twin is None and self._fire("twin"):
             await self._start_twin()
@@ -147,7 +154,10 @@ class Saboteur:
         """The first of those faults that fires. One that would change nothing takes no chance."""
         for position, fault in self._faults:
             name = fault.kind.name
-            if name in names and only_if(fault) and self._chaos._draw(position, fault, self._call):
+            if name not in names or not only_if(fault):
+                continue
+            due = self._due.get(position)
+            if self._chaos._draw(position, fault, self._call) if due is None else due:
                 self.fired.append(name)
                 self._chaos.fired.append(name)
                 log("info", "trueact.chaos_fired", fault=name, tool=self._tool.label)
@@ -165,6 +175,7 @@ class Saboteur:
         if self._tool.stand_in != "error":
             return "OK" if self._tool.stand_in == "notice" else None
         returns = self._tool.annotations.get("return")
-        return {dict: {"ok": True}, bool: True, int: 0, list: []}.get(
-            typing.get_origin(returns) or returns  # type: ignore[arg-type]
-        )
+        kind = typing.get_origin(returns) or returns
+        if kind is dict or typing.is_typeddict(kind):
+            return {"ok": True}
+        return True if kind is bool else kind() if kind in (int, float, list) else None

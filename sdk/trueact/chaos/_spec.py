@@ -10,6 +10,8 @@ from trueact.chaos._faults import KINDS, PRESETS, Kind
 MAX_LENGTH = 10_000
 _MAX_SECONDS = 3600
 _OFF = ("off", "none", "false", "no", "0")
+_QUOTES = "\"'\u2018\u2019\u201c\u201d"
+_COMMENT = re.compile(r"(?<![^\s\ufeff])#.*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +29,18 @@ def parse(spec: str) -> list[Fault]:
         raise ConfigError("A chaos spec is text, such as 'medium' or 'lost_reply:p=0.2'.")
     if len(spec) > MAX_LENGTH:
         raise ConfigError(f"A chaos spec may be at most {MAX_LENGTH} characters long.")
-    spec = spec.lstrip("\ufeff").strip()
+    spec = _bare(_COMMENT.sub("", spec))
     if spec.lower() in _OFF:
         return []
     clauses = filter(None, map(str.strip, re.split(r"[;\r\n]", spec)))
     return [fault for clause in clauses for fault in _parse_clause(clause)]
+
+
+def _bare(text: str) -> str:
+    """Without the blanks, byte order mark and quotes that editors and env files leave."""
+    text = text.replace("\ufeff", "").strip()
+    is_quoted = len(text) > 1 and text[0] in _QUOTES and text[-1] in _QUOTES
+    return text[1:-1].strip() if is_quoted else text
 
 
 def _parse_clause(clause: str) -> list[Fault]:
@@ -42,7 +51,7 @@ def _parse_clause(clause: str) -> list[Fault]:
         return [replace(fault, tool=tool) for fault in parse(PRESETS[name])]
     if name not in KINDS:
         hint = suggest(name, [*PRESETS, *KINDS])
-        if "," in name or "=" in name:
+        if re.search("[,=]", name) or name.partition(" ")[0] in (*PRESETS, *KINDS):
             hint = "Write fault:option=value,option=value, with ';' between faults."
         raise ConfigError(f"There is no chaos fault or preset {written.strip()!r}. {hint}")
     kind = KINDS[name]
@@ -58,7 +67,10 @@ def _parse_clause(clause: str) -> list[Fault]:
         except ValueError:
             value = math.nan
         if not low <= value <= high:
-            bounds = f"a whole number from {low}" if whole else f"a number from {low} to {high}"
+            unit = " of seconds" if option == kind.duration else ""
+            bounds = (
+                f"a whole number from {low}" if whole else f"a number{unit} from {low} to {high}"
+            )
             raise ConfigError(f"In the chaos fault {name}, {option}= must be {bounds}.")
         return value
 
@@ -78,12 +90,13 @@ def _parse_clause(clause: str) -> list[Fault]:
 def _options(name: str, text: str, allowed: list[str]) -> dict[str, str]:
     options: dict[str, str] = {}
     for pair in filter(None, map(str.strip, text.split(","))):
-        option, _, value = (part.strip() for part in pair.partition("="))
-        option = option.lower()
-        if not value:
+        option, _, value = map(_bare, pair.partition("="))
+        option = option.lower().replace("-", "_")
+        # Anything left over would become part of a glob that quietly matches no tool.
+        if not value or ":" in option or any(mark in value for mark in f"={_QUOTES}"):
             raise ConfigError(
-                f"In the chaos fault {name}, {pair!r} is not option=value. Separate faults with"
-                " ';', and write decimals with a point."
+                f"In the chaos fault {name}, {pair!r} is not option=value. Separate options"
+                " with ',' and faults with ';', and write decimals with a point."
             )
         if option not in allowed:
             raise ConfigError(

@@ -1,0 +1,120 @@
+"""What an exception, with everything behind it, says about whether a write happened.
+
+Clients are recognised by the names in an exception's class hierarchy and by the attributes that
+carry a status, so none of them is imported.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+from pydantic import ValidationError
+
+from trueact._failures import _kinds
+from trueact._failures._chains import causes, chain, parts, symptoms
+from trueact._failures._fields import lineage, requested_pause, status
+from trueact._failures._resends import may_have_been_resent, was_resent
+
+__all__ = [
+    "chain",
+    "follows_a_maybe",
+    "is_ambiguous",
+    "is_slip",
+    "is_unsent",
+    "label",
+    "lineage",
+    "retry_after",
+    "unsent",
+]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_SLIPS = (LookupError, AttributeError, TypeError, ValidationError, StopIteration, NameError)
+
+
+def _if_unreadable(safe_answer: _T) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
+    """An exception's attributes run other people's code, which must not replace the error."""
+
+    def decorate(judge: Callable[_P, _T]) -> Callable[_P, _T]:
+        @functools.wraps(judge)
+        def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+            try:
+                return judge(*args, **kwargs)
+            except Exception:
+                return safe_answer
+
+        return guarded
+
+    return decorate
+
+
+def unsent(error: BaseException) -> bool:
+    """Whether `error` shows that a request had no effect: no connection, a 429 or a plain 4xx.
+
+    Use it as `no_effect=trueact.unsent`, and only for a body that sends one request with its
+    client's retries off: an exception describes the last request, not the whole function.
+    """
+    return is_unsent(error, None)
+
+
+@_if_unreadable(False)
+def is_unsent(error: BaseException, outside: BaseException | None) -> bool:
+    """`unsent`, leaving out `outside`, which was being handled before the tool was called."""
+    proven = any(map(_kinds.proves_no_effect, causes(error)))
+    return proven and not _leaves_doubt(error, outside)
+
+
+@_if_unreadable(True)
+def is_ambiguous(error: BaseException, outside: BaseException | None = None) -> bool:
+    """Whether the write may have landed."""
+    return any(_kinds.is_ambiguous(link) or was_resent(link) for link in chain(error, outside))
+
+
+@_if_unreadable(True)
+def is_slip(error: BaseException) -> bool:
+    """Whether this looks like a bug in the tool, which may well have come after its write."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(is_slip(member) for member in error.exceptions)
+    return isinstance(error, _SLIPS) or isinstance(error.__cause__, _SLIPS)
+
+
+@_if_unreadable(True)
+def follows_a_maybe(error: BaseException, outside: BaseException | None) -> bool:
+    """Whether a separate request, made before the one that `error` is about, may have landed."""
+    own = {id(part): part for part in parts(error, outside)}
+    earlier = (part.__context__ for part in own.values())
+    return any(map(may_have_been_resent, own.values())) or any(
+        _leaves_doubt(link, outside)
+        for link in earlier
+        if link is not None and link is not outside and id(link) not in own
+    )
+
+
+@_if_unreadable(cast("float | None", None))
+def retry_after(error: BaseException) -> float | None:
+    """The pause that the service asked for, in seconds."""
+    pauses = map(requested_pause, chain(error))
+    return next((seconds for seconds in pauses if seconds is not None), None)
+
+
+def label(error: BaseException) -> str:
+    """The error's class and status. Its message may hold secrets, so that is left out."""
+    code = status(error)
+    return type(error).__name__ + (f" {code}" if code else "")
+
+
+def _leaves_doubt(error: BaseException, outside: BaseException | None) -> bool:
+    links = list(chain(error, outside))
+    # A client's connect timeout wraps the socket's, which alone could be either phase.
+    explained = {
+        id(low) for link in links if _kinds.never_connected(link) for low in symptoms(link)
+    }
+    return any(
+        may_have_been_resent(link)
+        or (
+            id(link) not in explained
+            and _kinds.is_ambiguous(link)
+            and not _kinds.proves_no_effect(link)
+        )
+        for link in links
+    )

@@ -1,0 +1,1 @@
+"""The production state machine on a virtual clock, among crashes, freezes and lost replies."""

@@ -1,0 +1,87 @@
+"""The simulated service, and the judge of the three promises. It trusts only what it saw itself."""
+
+import math
+from dataclasses import dataclass, field
+
+from trueact._commands import Seen
+
+
+class Broken(AssertionError):
+    pass
+
+
+@dataclass
+class Sent:
+    key: str
+    allowed_at: float  # When the ledger accepted the claim for it.
+    heard_at: list  # Each time that the ledger heard from its sender as the owner.
+    ended_at: float = math.inf
+    harmless: bool = False  # Its sender was told, truthfully, that it had no effect.
+
+
+@dataclass
+class Effect:
+    key: str
+    first_half_at: float
+    second_halves_at: list = field(default_factory=list)
+
+
+class World:
+    def __init__(self, rules, lease):
+        self.rules, self.lease = rules, lease
+        self.effects, self.sends, self.repairs = [], [], []
+        self.absent_reads = {}  # When the latest read that found nothing began, by key.
+
+    def commit(self, key, now, shows_at, whole):
+        earlier = [sent.allowed_at for sent in self.sends if sent.key == key]
+        remembers = self.rules.kind == "keyed" and now - min(earlier) < self.provider_memory()
+        if not (remembers and self.of(key)):
+            self.effects.append(Effect(key, shows_at, [shows_at] if whole else []))
+
+    def provider_memory(self):
+        # A user sets `provider_ttl` below the provider's own, so a request has time to arrive.
+        return self.rules.provider_ttl + self.lease + (self.rules.settle or 0) + 60
+
+    def of(self, key):
+        return [effect for effect in self.effects if effect.key == key]
+
+    def read(self, key, began, now):
+        shown = [effect for effect in self.of(key) if effect.first_half_at <= now]
+        if not shown:
+            self.absent_reads[key] = max(began, self.absent_reads.get(key, began))
+            return Seen.ABSENT
+        whole = any(at <= now for effect in shown for at in effect.second_halves_at)
+        return Seen.HOLDS if whole else Seen.PARTIAL
+
+    def is_whole(self, key):
+        return any(effect.second_halves_at for effect in self.of(key))
+
+    def check_no_blind_resend(self, new):
+        earlier = [s for s in self.sends if s.key == new.key and s.allowed_at < new.allowed_at]
+        if self.rules.kind == "keyed" and all(
+            new.allowed_at - sent.allowed_at < self.provider_memory() for sent in earlier
+        ):
+            return
+        for sent in earlier:
+            if sent.harmless:
+                continue
+            last_heard = max(at for at in sent.heard_at if at <= new.allowed_at)
+            ended = min(sent.ended_at, last_heard + self.lease)
+            read = self.absent_reads.get(new.key, -math.inf)
+            if self.rules.settle is None or read < ended + self.rules.settle - 1e-6:
+                raise Broken(f"blind resend: ended at {ended:.3f}, last absent at {read:.3f}")
+
+    def was_out_of_touch(self):
+        """The stated limit: an attempt went on with its owner silent past lease + settle."""
+        for sent in self.sends + self.repairs:
+            heard = [at for at in sent.heard_at if at >= sent.allowed_at]
+            for start, end in zip(heard, [*heard[1:], math.inf], strict=True):
+                silence = end - start >= self.lease + (self.rules.settle or 0)
+                if silence and sent.ended_at > start + self.lease:
+                    return True
+        return False
+
+    def duplicates(self, across_keys):
+        keys = [None if across_keys else effect.key for effect in self.effects]
+        twice_repaired = sum(len(effect.second_halves_at) > 1 for effect in self.effects)
+        return len(keys) - len(set(keys)) + twice_repaired

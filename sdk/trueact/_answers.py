@@ -148,6 +148,16 @@ def stand_in(tool: Tool, reference: str) -> Any:
     return signed(ResultLost(text), tool, reference, note)
 
 
+def stopped_partway(tool: Tool, step: ResultLost) -> PartlyApplied:
+    error = PartlyApplied(
+        f"{tool.label} stopped partway: its step {step.tool} took effect, but its result was lost."
+        " Do not start again; tell the user that it is unfinished."
+    )
+    error.__cause__ = step
+    note = "Have that step's postcondition return Applied(result)."
+    return signed(error, tool, step.reference or "", note)
+
+
 def refusal(tool: Tool, reference: str, reason: str, cause: Exception | None) -> Refused:
     message = (
         f"{tool.label} was refused: {reason.rstrip('.')}. Nothing was sent. Do not try to get"

@@ -30,7 +30,7 @@ class Frame:
     record: Record
     describe: Callable[[], Current]
     outer: "Frame | None"
-    on_effect: Callable[[], None]
+    on_step: Callable[[bool, BaseException | None], None]  # Whether it may have had an effect.
     is_check: bool = False  # A callback that only reads. Calls made from it are not steps.
     is_recorded: bool = True
     follower: Record | None = None

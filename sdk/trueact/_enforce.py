@@ -35,14 +35,15 @@ class Enforced(Invocation):
         intent.draft.trace_id = self._trace.trace_id
         saboteur = self._enlist_chaos(intent)
         if refusal := await self._refusal(intent.draft.id):
-            self._report(self._call("reported", State.FAILED, refusal), None)
-            return Delivery(error=refusal)
+            delivery = Delivery(error=refusal)
+            self._report(self._call("reported", State.FAILED, refusal), delivery)
+            return delivery
         driver = Driver(tool.rules, intent, current_ledger, self._runtime, self._performer)
         outcome: Outcome = await driver.run(driver.machine.call())
         if saboteur is not None:
             await saboteur.finish()
         delivery = self._delivery(outcome, intent)
-        self._report(self._describe(outcome, delivery), delivery.value)
+        self._report(self._describe(outcome, delivery), delivery)
         return delivery
 
     def _delivery(self, outcome: Outcome, intent: Intent) -> Delivery:
@@ -85,13 +86,13 @@ class Enforced(Invocation):
         reference = record.id if call.reference else None
         return replace(call, replayed=outcome.replayed, key=record.key, reference=reference)
 
-    def _report(self, call: Call, result: object) -> None:
+    def _report(self, call: Call, delivery: Delivery) -> None:
         frame, identity = self._frame, self._identity
         if frame is not None and identity is not None and self._performer.is_recorded:
-            if call.effect != "absent" and not frame.is_check:
-                frame.on_effect()
+            if not frame.is_check:
+                frame.on_step(call.effect != "absent", delivery.error)
             if call.outcome in ("success", "silent"):
                 frame.steps_done += 1
             elif identity.place is not None:
                 frame.give_back(identity.subject, identity.place)
-        super()._report(call, result)
+        super()._report(call, delivery)

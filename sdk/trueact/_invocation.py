@@ -71,7 +71,7 @@ class Invocation(ABC):
         try:
             return await self._carry_out()
         except BaseException as error:
-            self._report(self._interrupted(error), None)
+            self._report(self._interrupted(error), Delivery(error=error))
             raise
         finally:
             self._trace.leave()
@@ -151,7 +151,7 @@ class Invocation(ABC):
             _is_step=self._frame is not None,
         )
 
-    def _report(self, call: Call, result: object) -> None:
+    def _report(self, call: Call, delivery: Delivery) -> None:
         if self._run is not None and not self._is_probe:
             self._run._add(call)
-        self._trace.end(call, result)
+        self._trace.end(call, delivery.value)

@@ -35,7 +35,7 @@ class Observed(Invocation):
 
     async def _carry_out(self) -> Delivery:
         tool, performer = self._tool, self._performer
-        performer.timeout, performer.is_recorded = None, False
+        performer.timeout, performer.is_recorded, performer.is_enforced = None, False, False
         self._identity = identity = unrecorded(tool)
         record = identity.intent.draft
         if tool.policy.kind != "read":
@@ -59,11 +59,11 @@ class Observed(Invocation):
             await saboteur.finish()
         if tool.postcondition is None:
             state = await self._verdict(attempt, identity.intent)
-            self._report(self._describe(attempt, state), Delivery.of(attempt).value)
+            self._report(self._describe(attempt, state), Delivery.of(attempt))
         elif can_check and not attempt.passes and len(_pending) < _MAX_BACKGROUND_CHECKS:
             self._check_in_background(attempt, identity.intent)
         else:
-            self._report(self._describe(attempt, None), Delivery.of(attempt).value)
+            self._report(self._describe(attempt, None), Delivery.of(attempt))
         return Delivery.of(attempt)
 
     async def _would_refuse(self, reference: str) -> bool:

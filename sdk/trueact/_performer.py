@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from trueact import _failures
+from trueact import _answers, _failures
 from trueact._arguments import Arguments
 from trueact._commands import (
     Attempt,
@@ -26,9 +26,10 @@ from trueact._commands import (
 )
 from trueact._context import Current, Frame, entered
 from trueact._conventions import awaits_approval, is_pause, reports_failure
-from trueact._errors import ConfigError, PartlyApplied, ResultLost
+from trueact._errors import ConfigError, ResultLost
 from trueact._record import Ending, Record
 from trueact._runtimes import Job, Overdue, Raised, Runtime
+from trueact._secrets import reveals
 from trueact._telemetry.calls import CallTrace
 from trueact._tool import Callback, Tool
 from trueact._values import Unencodable, decode, encode
@@ -56,6 +57,7 @@ class Performer:
         self.saboteur: Saboteur | None = None
         self.timeout = tool.policy.retry.timeout
         self.is_recorded = tool.policy.kind != "read"
+        self.is_enforced = True
         self.attempts: list[Attempt] = []
         self.repairs = 0
         self._tool = tool
@@ -65,6 +67,7 @@ class Performer:
         self._outer = outer
         self._outside = outside
         self._stepped = False
+        self._absent_step: BaseException | None = None
         self._overdue: futures.Future[Attempt] | None = None
         self._began = time.time()
 
@@ -109,7 +112,10 @@ class Performer:
         try:
             frame = self._frame(record, is_check=True)
             value = await self.consult(self._tool.before, self._arguments.snapshot(), frame)
-            return Value(value, encode(value))
+            stored = encode(value)
+            if self.is_recorded and reveals(stored, self._arguments.secret_texts()):
+                raise Unencodable("it repeats a secret argument")
+            return Value(value, stored)
         except Unencodable as problem:
             error: BaseException = ConfigError(
                 f"What `before` returns for {self._tool.label} must be plain data, but {problem}."
@@ -157,7 +163,8 @@ class Performer:
                 raise
             return self._classify(_unwrap(error))
         try:
-            _refuse_unstarted(value, self._tool.label)
+            if self.is_enforced:
+                _refuse_unstarted(value, self._tool.label)
         except ConfigError as error:
             return Attempt(Ending.NO_EFFECT, error=error, label="ConfigError")
         if awaits_approval({name: self._arguments.values[name] for name in self._tool.injected}):
@@ -185,15 +192,7 @@ class Performer:
     def _classify(self, error: BaseException) -> Attempt:
         policy, outside = self._tool.policy, self._outside
         if isinstance(error, ResultLost):  # Its "it worked" is true only of one step.
-            step, error = (
-                error,
-                PartlyApplied(
-                    f"{self._tool.label} stopped partway: its step {error.tool} took effect, but"
-                    " its result was lost. Do not start again; tell the user that it is unfinished."
-                ),
-            )
-            error.add_note("Have that step's postcondition return Applied(result).")
-            error.__cause__ = step
+            error = _answers.stopped_partway(self._tool, error)
         links = list(_failures.chain(error, outside))
         ambiguous = _failures.is_ambiguous(error, outside) or any(
             self._matches(matcher, link) for matcher in policy.retry.on for link in links
@@ -209,12 +208,16 @@ class Performer:
         if declared and not _failures.follows_a_maybe(error, outside):
             return replace(attempt, ending=Ending.NO_EFFECT, rejected=True)
         if ambiguous:
-            return attempt
+            # The step has proved this absent, and a tool of steps has no other writes to doubt.
+            is_settled = policy.kind == "idempotent" and error is self._absent_step
+            return replace(attempt, ending=Ending.NO_EFFECT) if is_settled else attempt
         if _failures.is_slip(error):
             return replace(attempt, ending=Ending.SLIP)
-        return replace(attempt, rejected=_failures.unsent(error))
+        return replace(attempt, rejected=_failures.is_unsent(error, outside))
 
     def _matches(self, matcher: Any, error: BaseException) -> bool:
+        if matcher is _failures.unsent:
+            return _failures.is_unsent(error, self._outside)
         return (
             isinstance(error, matcher) if isinstance(matcher, type) else self._holds(matcher, error)
         )
@@ -266,11 +269,12 @@ class Performer:
             is_recorded=self.is_recorded,
             follower=follower,
             between_steps=self.saboteur.between_steps if self.saboteur is not None else None,
-            on_effect=self._note_step,
+            on_step=self._note_step,
         )
 
-    def _note_step(self) -> None:
-        self._stepped = True
+    def _note_step(self, had_effect: bool, error: BaseException | None) -> None:
+        self._stepped |= had_effect
+        self._absent_step = None if had_effect else error
 
 
 def _unwrap(error: BaseException) -> BaseException:

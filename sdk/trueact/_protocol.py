@@ -145,12 +145,7 @@ class Machine:
             found = seen.record
             if found is None or found.is_live(seen.now) or found.state is State.APPLIED:
                 return Outcome(Answer.IN_DOUBT, found or self.record, Why.STILL_RUNNING)
-            yield from self._take_over(found)
-            reading, why = yield from self._watch()
-            if found.state is State.UNVERIFIED and why is not None and not self._refuted:
-                return (yield from self._finish(State.UNVERIFIED, Answer.RESULT, why))
-            outcome = yield from self._conclude(reading, why)
-            return outcome or (yield from self._finish(State.ABSENT, Answer.NOT_APPLIED))
+            return (yield from self._check_again(found))
         except _Overtaken as overtaken:
             found = overtaken.reply.record
             return Outcome(Answer.IN_DOUBT, found or self.record, Why.STILL_RUNNING)
@@ -228,6 +223,8 @@ class Machine:
             # Steps expire and a business key does not, so its steps must not be run again.
             if reruns and not (found.stepped and self._intent.business):
                 self._renew(same_key=found.stepped)
+            elif found.state is State.UNVERIFIED and self._can_check():
+                return (yield from self._check_again(found))
             elif (yield from self._was_undone(found)):
                 self._renew()
                 self.record.steps = self.record.key
@@ -250,6 +247,16 @@ class Machine:
         if told != found:
             yield Write(told)  # If this is lost, the worst that follows is one more replay.
         return Outcome(Answer.RESULT, found, replayed=True)
+
+    def _check_again(self, found: Record) -> Flow[Outcome]:
+        """Settle a stored call by its postcondition, and never resend it."""
+        yield from self._take_over(found)
+        trusting = found.state is State.UNVERIFIED
+        reading, why = yield from self._watch(trusting)
+        if trusting and reading.seen is Seen.UNKNOWN and not self._refuted:
+            return (yield from self._finish(State.UNVERIFIED, Answer.RESULT, why))
+        outcome = yield from self._conclude(reading, why)
+        return outcome or (yield from self._finish(State.ABSENT, Answer.NOT_APPLIED))
 
     def _was_undone(self, found: Record) -> Flow[bool]:
         """Whether the effect once held, another write followed, and it has gone for good."""
@@ -666,7 +673,7 @@ class Machine:
             reply = yield Write(late)
             if isinstance(reply, Reply):
                 if reply.stored:
-                    late.stamp(late.version + 1, reply.now)
+                    late.stamp(reply.version, reply.now)
                     seen = Reply(reply.now, late, stored=late.writer == self._me)
                     break
                 seen = reply
@@ -728,7 +735,7 @@ class Machine:
             reply = yield from self._ask(Write(record, durable, guards), tries)
             found = reply.record
             if reply.stored:
-                record.stamp(record.version + 1, reply.now)
+                record.stamp(reply.version, reply.now)
                 return
             if found is None or reply.blocked_by or found.writer != self._me:
                 break
@@ -761,7 +768,7 @@ class Machine:
         reply = yield from self._ask(Write(pointer, durable=True))
         if not reply.stored:
             raise _Overtaken(reply)
-        self._own_version += 1
+        self._own_version = reply.version
 
     def _ask(self, command: Read | Latest | Write, tries: int = _LEDGER_TRIES) -> Flow[Reply]:
         for tried in range(1, tries + 1):

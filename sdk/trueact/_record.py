@@ -155,7 +155,13 @@ class Reply:
     now: float
     record: Record | None = None  # What was read, or what stood in the way of the write.
     stored: bool = False
+    version: int = 0  # Of what was stored.
     blocked_by: str | None = None  # The hold by which `record` stopped the write, if any.
+
+
+def next_version(version: int, now: float) -> int:
+    """Counting by ones would issue a number twice after a restart lost the writes before it."""
+    return max(version + 1, int(now * 1_000_000))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """One unit of an agent's work, and what really happened in it."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -93,11 +94,13 @@ class Run:
     ) -> None:
         assert self._token is not None
         self._ending = error
-        try:
-            _active.reset(self._token)
-        except ValueError:
-            # A generator was closed from another task, and its consumer's context still has us.
-            self._is_stray = True
+        # A generator that holds a run may be closed out of order, or from another task. Some
+        # context then still has this run, and must look past it.
+        self._is_stray = True
+        if _active.get() is self:
+            with contextlib.suppress(ValueError):
+                _active.reset(self._token)
+                self._is_stray = False
         self._trace.leave()
         self._close_part()
 

@@ -56,6 +56,8 @@ def configure(
     for name, kind in (("ledger", str), ("namespace", str), ("mode", str), ("chaos", bool)):
         if name in given and not isinstance(given[name], kind):
             raise ConfigError(f"configure({name}=...) takes a {kind.__name__}.")
+    if chaos and not chaos_allowed():
+        raise ConfigError("configure(chaos=False) has locked chaos off for this process.")
     _read(_configured | given)
     _mode(_configured | given)
     with _lock:

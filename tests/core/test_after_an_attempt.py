@@ -73,6 +73,20 @@ class TestReturned:
         assert run.calls[0].effect == "unverified"
         assert len(stored(State.UNVERIFIED)) == 1
 
+    @pytest.mark.parametrize("first", ["ok", "no_op"])
+    def test_a_repeat_of_an_unverified_call_checks_again(self, flavour, first):
+        bank, answers = Bank(first), iter([Unknown()] * 2)
+        charge = bank.checked_tool(
+            flavour, postcondition=lambda order: next(answers, None) or bank.find(order)
+        )
+        assert charge("a") == charge("a")
+        if first == "ok":
+            assert charge("a") == "receipt-1"
+        else:
+            with pytest.raises(NotApplied):
+                charge("a")
+        assert (len(bank.requests), stored(State.UNVERIFIED)) == (1, [])
+
     def test_a_broken_postcondition_is_logged_as_an_error(self, flavour, caplog):
         Bank().tool(flavour, postcondition=lambda: None)("a")
         assert any(r.levelname == "ERROR" and "NoneType" in r.message for r in caplog.records)
@@ -433,6 +447,13 @@ class TestNoEffect:
         bank = Bank(ConnectionRefusedError(), Throttled(0))
         assert bank.tool(flavour, no_effect=trueact.unsent)("a") == "receipt-3"
         assert len({key for _, key in bank.requests}) == 1
+
+    def test_a_timeout_that_the_caller_is_handling_does_not_spoil_it(self, flavour):
+        bank = Bank(ConnectionRefusedError())
+        try:
+            raise TimeoutError
+        except TimeoutError:
+            assert bank.tool(flavour, no_effect=trueact.unsent)("a") == "receipt-2"
 
     def test_does_not_clear_an_earlier_maybe(self, flavour):
         bank = Bank("lost_reply", ConnectionRefusedError(), ConnectionRefusedError())
@@ -796,3 +817,8 @@ class TestPreconditionAndBefore:
         with pytest.raises(trueact.ConfigError, match="plain data"):
             charge("a")
         assert charge("a") == "receipt-1"
+
+    def test_before_may_not_store_a_secret(self, flavour):
+        charge = Bank().tool(flavour, secrets="memo", before=lambda memo: {"old": memo})
+        with pytest.raises(trueact.ConfigError, match="secret"):
+            charge("a", memo="hunter22")

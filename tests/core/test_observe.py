@@ -223,3 +223,13 @@ class TestShortScripts:
         call, run = (span["attributes"] for span in spans_in(tmp_path / "spans"))
         assert call["trueact.outcome"] == run["trueact.outcome"] == outcome
         assert call["trueact.effect"] == ("absent" if outcome == "silent" else "unverified")
+
+
+def test_a_tool_that_returns_a_generator_is_left_alone(monkeypatch):
+    monkeypatch.setenv("TRUEACT_MODE", "observe")
+
+    @trueact.verified
+    def rows():
+        return (n for n in range(3))
+
+    assert list(rows()) == [0, 1, 2]

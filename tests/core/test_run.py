@@ -8,6 +8,7 @@ import pytest
 import trueact
 from tests.support.bank import Bank, Declined
 from trueact import ConfigError, InDoubt
+from trueact._run import active_run
 
 
 def test_a_claim_with_no_call_behind_it_shows_in_calls(run):
@@ -83,3 +84,16 @@ def test_a_bad_id_is_an_error(bad):
 def test_it_is_entered_once(run):
     with pytest.raises(ConfigError, match="entered once"), run:
         pass
+
+
+def test_streams_that_hold_runs_may_close_out_of_order():
+    def stream():
+        with trueact.run() as run:
+            yield run
+
+    first, second = stream(), stream()
+    _, kept = next(first), next(second)
+    first.close()
+    assert active_run() is kept
+    second.close()
+    assert active_run() is None

@@ -114,6 +114,13 @@ def test_without_inner_protection_the_same_retry_duplicates(flavour, run):
     assert orders(bank) == ["goods", "goods", "shipping"]
 
 
+def test_a_step_that_is_proven_absent_leaves_its_outer_call_no_doubt(flavour, run):
+    step = Bank("lost_request").checked_tool(flavour, retry=Retry(attempts=1))
+    with pytest.raises(TimeoutError):
+        two_steps(flavour, step, retry=Retry(attempts=1))("cart")
+    assert [call.effect for call in run.calls] == ["absent", "absent"]
+
+
 def test_steps_belong_to_their_outer_call(flavour, run):
     bank = Bank()
     charge = bank.tool(flavour)

@@ -69,7 +69,9 @@ class TestReadAndWrite:
         )
         reply = ledger.write(full, durable=durable)
         assert reply.stored
-        assert ledger.read(full.id).record == replace(full, version=1, updated_at=reply.now)
+        assert ledger.read(full.id).record == replace(
+            full, version=reply.version, updated_at=reply.now
+        )
         assert ids(ledger.scan(full.namespace, [State.IN_DOUBT])) == [full.id]
         assert ledger.latest(full.lane, "other").record.id == full.id
         assert ledger.write(record(), durable=False, unless_held=[AWKWARD]).blocked_by == AWKWARD
@@ -107,6 +109,13 @@ class TestReadAndWrite:
         reply = ledger.write(stale, durable=False)
         assert (reply.stored, reply.record, ledger.read("a").record) == (False, None, None)
 
+    def test_a_version_is_never_issued_twice(self, ledger):
+        stale = put(ledger)
+        ledger.delete(stale)
+        let_time_pass(ledger)
+        put(ledger)
+        assert not ledger.write(stale, durable=False).stored
+
     def test_delete_needs_the_current_version(self, ledger):
         stale, current = put(ledger), put(ledger)
         assert [ledger.delete(each) for each in (stale, current, current)] == [False, True, False]
@@ -134,8 +143,7 @@ class TestReadAndWrite:
 
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(count, range(200)))
-        found = ledger.read("a").record
-        assert (found.repairs, found.version) == (200, 200)
+        assert ledger.read("a").record.repairs == 200
 
 
 class TestHolds:

@@ -250,7 +250,7 @@ class TestFork:
         shop.call(order="earlier")
         child = workers.start(shop.call, plan={"before a": "wait"}, method="fork").waits()
         (claim,) = stored(State.RUNNING)
-        eventually(lambda: stored(State.RUNNING)[0].version > claim.version + 2)
+        eventually(lambda: stored(State.RUNNING)[0].updated_at > claim.updated_at + claim.lease)
         go()
         assert child.answer() == child.receipt
 

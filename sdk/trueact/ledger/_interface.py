@@ -19,7 +19,7 @@ class Ledger(ABC):
 
     @abstractmethod
     def write(self, record: Record, *, durable: bool, unless_held: Sequence[str] = ()) -> Reply:
-        """Store `record` as version `record.version + 1`, updated at the reply's `now`.
+        """Store `record` as its `next_version`, updated at the reply's `now`.
 
         Refuse, in this order, if the stored version differs (0 means none is stored), or if
         another record has one of `unless_held` among its `holds`, the earliest listed winning.

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from trueact._forking import hold_across_fork
-from trueact._record import Record, Reply, State
+from trueact._record import Record, Reply, State, next_version
 from trueact.ledger._interface import Ledger
 
 
@@ -47,15 +47,13 @@ class MemoryLedger(Ledger):
             for hold in unless_held:
                 if holder := self._newest(f"hold {hold}", record.id):
                     return Reply(now, holder, blocked_by=hold)
-            expires_at = record.expiry(now)
-            row = _Row(
-                record.dumps(), record.version + 1, now, expires_at, record.holds, record.lane
-            )
+            version, expires_at = next_version(record.version, now), record.expiry(now)
+            row = _Row(record.dumps(), version, now, expires_at, record.holds, record.lane)
             self._remove(record.id)
             self._rows[record.id] = row
             for name in _index_names(row):
                 self._index.setdefault(name, {})[record.id] = None
-            return Reply(now, stored=True)
+            return Reply(now, stored=True, version=version)
 
     def latest(self, lane: str, other_than: str) -> Reply:
         with self._lock:

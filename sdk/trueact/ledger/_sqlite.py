@@ -18,7 +18,7 @@ from pathlib import Path
 
 from trueact._errors import LedgerError
 from trueact._forking import hold_across_fork
-from trueact._record import FORMAT, Record, Reply, State
+from trueact._record import FORMAT, Record, Reply, State, next_version
 from trueact._telemetry.logs import log
 from trueact.ledger._interface import Ledger
 
@@ -80,6 +80,7 @@ class SQLiteLedger(Ledger):
                 where = "WHERE id = (SELECT id FROM holds WHERE name = ? AND id != ?)"
                 if holder := _first(database, where, hold, record.id):
                     return Reply(now, holder, blocked_by=hold)
+            version = next_version(record.version, now)
             database.execute(
                 "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET"
                 " version = excluded.version, updated_at = excluded.updated_at,"
@@ -87,7 +88,7 @@ class SQLiteLedger(Ledger):
                 " lane = excluded.lane, data = excluded.data",
                 (
                     record.id,
-                    record.version + 1,
+                    version,
                     now,
                     record.expiry(now),
                     record.state.value,
@@ -98,7 +99,7 @@ class SQLiteLedger(Ledger):
             database.execute("DELETE FROM holds WHERE id = ?", (record.id,))
             for hold in record.holds:
                 database.execute("INSERT OR IGNORE INTO holds VALUES (?, ?)", (hold, record.id))
-            return Reply(now, stored=True)
+            return Reply(now, stored=True, version=version)
 
     def latest(self, lane: str, other_than: str) -> Reply:
         with self._connection() as database:

@@ -17,6 +17,7 @@ from trueact._errors import (
     TrueactError,
 )
 from trueact._failures import unsent
+from trueact._hooks.patching import instrument, uninstrument
 from trueact._policy import Key, Policy, Retry
 from trueact._run import Run, run
 from trueact._settings import configure
@@ -45,7 +46,9 @@ __all__ = [
     "chaos",
     "configure",
     "current",
+    "instrument",
     "run",
+    "uninstrument",
     "unsent",
     "verified",
 ]

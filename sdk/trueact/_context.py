@@ -9,6 +9,7 @@ from datetime import datetime
 from itertools import count
 from typing import Any
 
+from trueact._call import Call
 from trueact._errors import ConfigError
 from trueact._record import Record
 
@@ -59,6 +60,16 @@ class Frame:
             frame = frame.outer
 
 
+@dataclass(slots=True, eq=False)
+class Dispatch:
+    """A framework's handling of one request from the model."""
+
+    tool: str
+    calls: list[Call] = field(default_factory=list)  # The last to end is the tool's own.
+    is_open: bool = True
+
+
+dispatching: ContextVar[Dispatch | None] = ContextVar("trueact_dispatch", default=None)
 _frame: ContextVar[Frame | None] = ContextVar("trueact_frame", default=None)
 
 # The id that the model gave its request. An integration sets it around the framework's dispatch.

@@ -10,7 +10,7 @@ from trueact import _answers, _failures
 from trueact._arguments import Arguments
 from trueact._call import Call, Outcome, effect_of
 from trueact._commands import Attempt, Intent
-from trueact._context import open_frame
+from trueact._context import dispatching, open_frame
 from trueact._conventions import is_pause
 from trueact._driver import Driver
 from trueact._errors import Refused
@@ -154,4 +154,6 @@ class Invocation(ABC):
     def _report(self, call: Call, delivery: Delivery) -> None:
         if self._run is not None and not self._is_probe:
             self._run._add(call)
+        if (dispatch := dispatching.get()) is not None and not self._is_probe:
+            dispatch.calls.append(call)
         self._trace.end(call, delivery.value)

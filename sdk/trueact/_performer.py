@@ -1,5 +1,6 @@
 """Running the user's code for the state machine, and turning what happens into values."""
 
+import contextlib
 import functools
 import inspect
 import time
@@ -58,6 +59,7 @@ class Performer:
         self.timeout = tool.policy.retry.timeout
         self.is_recorded = tool.policy.kind != "read"
         self.is_enforced = True
+        self.is_framed = True
         self.attempts: list[Attempt] = []
         self.repairs = 0
         self._tool = tool
@@ -183,7 +185,8 @@ class Performer:
             call = arguments.rebind(self._body.func, arguments.snapshot(record.arguments))
 
         async def job() -> Any:
-            with entered(self._frame(record, follower=command.follower)):
+            frame = self._frame(record, follower=command.follower)
+            with entered(frame) if self.is_framed else contextlib.nullcontext():
                 is_async = repair.is_async if repair is not None else self._tool.is_async
                 return await self.runtime.call(call, is_async, writes=True)
 

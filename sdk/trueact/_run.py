@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar, Token
 from types import TracebackType
 from typing import Self
@@ -28,19 +28,17 @@ _active: ContextVar["Run | None"] = ContextVar("trueact_run", default=None)
 class Run:
     """What `trueact.run` gives."""
 
-    def __init__(
-        self, id: str | None, conversation: str | None, tenant: str | None, agent: str | None = None
-    ) -> None:
+    def __init__(self, id: str | None, conversation: str | None, tenant: str | None) -> None:
         self.id = id or os.urandom(16).hex()
         self.conversation = conversation or self.id
         self.tenant = tenant
-        self._trace = RunTrace(self.id, conversation or id, agent)
+        self._trace = RunTrace(self.id, conversation or id)
         self._calls: list[Call] = []
         self._told: set[int] = set()  # Positions in `_calls`.
         self._lock = threading.RLock()
         self._token: Token[Run | None] | None = None
         self._enclosing: Run | None = None
-        self._is_stray = False
+        self._is_stray = self._is_paused = False
         self._ending: BaseException | None = None
         self._open_parts = 1  # The block itself, and each check still running in observe mode.
 
@@ -55,6 +53,8 @@ class Run:
         """How the run has gone so far; `None` if a framework's pause ended it."""
         if self._ending is not None:
             return None if is_pause(self._ending) else "aborted"
+        if self._is_paused:
+            return None
         failures = self._unrecovered()
         if not failures:
             return "success"
@@ -62,19 +62,9 @@ class Run:
 
     def notice(self) -> str:
         """Words for the user on each unrecovered failure, or `""`. They count as told."""
-        # A silent call with a healthy effect is known only to the chaos that broke it.
-        known = {
-            position: call
-            for position, call in self._unrecovered().items()
-            if call.outcome != "silent" or call.error is not None
-        }
+        known = self._known_failures()
         self._told.update(known)
-        lines = (
-            f"{call.tool} {_FATES.get(call.effect, 'went through, but ended in an error')}"
-            + (f" (reference {call.reference})." if call.reference else ".")
-            for call in {call._subject: call for call in known.values()}.values()
-        )
-        return "\n".join(lines)
+        return _words(known.values())
 
     def __enter__(self) -> Self:
         if self._token is not None:
@@ -139,6 +129,15 @@ class Run:
                 faults = [fault for call in self._calls for fault in call.faults]
                 self._trace.end(self.outcome, self._ending, faults)
 
+    def _untold(self) -> str:
+        known = self._known_failures()
+        return "" if known.keys() <= self._told else _words(known.values())
+
+    def _known_failures(self) -> dict[int, Call]:
+        # A silent call with no error is known only to the chaos that broke it.
+        failures = self._unrecovered().items()
+        return {at: call for at, call in failures if call.outcome != "silent" or call.error}
+
     def _unrecovered(self) -> dict[int, Call]:
         """Failures that no later success of the same call has made good."""
         failures: dict[int, Call] = {}
@@ -176,6 +175,14 @@ def active_run() -> Run | None:
     while found is not None and found._is_stray:
         found = found._enclosing
     return found
+
+
+def _words(failures: Iterable[Call]) -> str:
+    return "\n".join(
+        f"{call.tool} {_FATES.get(call.effect, 'went through, but ended in an error')}"
+        + (f" (reference {call.reference})." if call.reference else ".")
+        for call in {call._subject: call for call in failures}.values()
+    )
 
 
 def _text(name: str, value: object) -> str | None:

@@ -9,7 +9,7 @@ from opentelemetry import trace
 from trueact._arguments import Arguments
 from trueact._call import Call
 from trueact._commands import Attempt
-from trueact._context import model_call_id, open_frame
+from trueact._context import dispatching, model_call_id, open_frame
 from trueact._record import Record
 from trueact._secrets import redacted_json
 from trueact._settings import variable
@@ -164,7 +164,9 @@ class CallTrace(Scope):
         # Some frameworks name the span first, and give it attributes only after the call.
         operation, _, tool = getattr(span, "name", "").partition(" ")
         is_tool_span = attributes.get(names.OPERATION, operation) == "execute_tool"
-        ours = self._tool.label, self._tool.function.__name__
+        ours = [self._tool.label, self._tool.function.__name__]
+        if dispatch := dispatching.get():
+            ours.append(dispatch.tool)
         is_this_tool = attributes.get(names.TOOL_NAME, tool) in ours
         return span if is_tool_span and is_this_tool and names.REPLAYED not in attributes else None
 

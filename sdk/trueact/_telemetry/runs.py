@@ -8,14 +8,13 @@ from trueact._telemetry.spans import Scope
 
 
 class RunTrace(Scope):
-    def __init__(self, run_id: str, conversation: str | None, agent: str | None) -> None:
-        self.agent = agent
+    def __init__(self, run_id: str, conversation: str | None) -> None:
+        self.agent: str | None = None
         # The conventions forbid an invented conversation id.
-        self.attributes = {
-            names.RUN: run_id,
-            names.CONVERSATION: conversation,
-            names.AGENT_NAME: agent,
-        }
+        self.attributes = {names.RUN: run_id, names.CONVERSATION: conversation}
+
+    def name_agent(self, agent: str | None) -> None:
+        self.agent = self.attributes[names.AGENT_NAME] = agent
 
     @quietly
     def start(self) -> None:

@@ -1,0 +1,3 @@
+from trueact._hooks.patching import Patch
+
+PATCHES: list[Patch] = []

@@ -1,0 +1,188 @@
+"""Carrying a model's request for a tool through Trueact, and wording the answer."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trueact import _failures
+from trueact._context import Dispatch, dispatching, model_call_id
+from trueact._conventions import is_pause
+from trueact._decorator import tool_of
+from trueact._enforce import Enforced
+from trueact._errors import ConfigError, ResultLost, TrueactError, suggest
+from trueact._hooks.options import Options, in_force
+from trueact._hooks.unprotected import Unprotected
+from trueact._invocation import Invocation
+from trueact._observe import Observed
+from trueact._policy import Policy
+from trueact._runtimes import Blocking, EventLoop, Runtime, drive
+from trueact._settings import is_observing
+from trueact._telemetry.logs import log
+from trueact._tool import Tool
+
+REPEAT = "Note: this repeats an earlier call, which was not run again. This is that call's result."
+
+_JSON_TYPES = {"integer": int, "number": float, "string": str, "boolean": bool}
+_WATCH_ONLY = Policy()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    name: str  # As the model knows the tool.
+    arguments: Mapping[str, Any]  # The model's own, with none that the framework injects.
+    call_id: str | None = None
+    function: object = None  # The user's function, if there is one. It may be verified.
+    schema: Mapping[str, Any] = field(default_factory=dict)  # JSON Schema of `arguments`.
+    description: str | None = None
+    failed: Callable[[Any], object] | None = None  # Knows the framework's own error values.
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """Give the model `error` as a tool error if there is one, and otherwise `value`.
+
+    After a replay or a lost reply, `value` may be a stored copy, a postcondition's recovered
+    result or a line of text, and not the framework's own type. A repeat is marked with `REPEAT`.
+    """
+
+    value: Any = None
+    error: str | None = None
+    is_repeat: bool = False
+
+
+def dispatch(
+    request: Request, invoke: Callable[[dict[str, Any]], Any], options: Options | None = None
+) -> Response:
+    """`invoke` runs the tool on the given arguments. Its own errors and pauses pass through."""
+    if _is_under_way(request):
+        return Response(invoke(dict(request.arguments)))
+
+    def body(**arguments: Any) -> Any:
+        return invoke(_as_given(request, arguments))
+
+    with _dispatching(request) as state:
+        try:
+            if tool_of(request.function) is not None:
+                return _respond(state, invoke(dict(request.arguments)))
+            invocation = _invocation(request, body, options, Blocking())
+            return _respond(state, drive(invocation.deliver()).hand_over())
+        except Exception as error:
+            if (response := _explain(state, error)) is None:
+                raise
+            return response
+
+
+async def dispatch_async(
+    request: Request,
+    invoke: Callable[[dict[str, Any]], Awaitable[Any]],
+    options: Options | None = None,
+) -> Response:
+    if _is_under_way(request):
+        return Response(await invoke(dict(request.arguments)))
+
+    async def body(**arguments: Any) -> Any:
+        return await invoke(_as_given(request, arguments))
+
+    with _dispatching(request) as state:
+        try:
+            if tool_of(request.function) is not None:
+                return _respond(state, await invoke(dict(request.arguments)))
+            invocation = _invocation(request, body, options, EventLoop())
+            return _respond(state, (await invocation.deliver()).hand_over())
+        except Exception as error:
+            if (response := _explain(state, error)) is None:
+                raise
+            return response
+
+
+def _is_under_way(request: Request) -> bool:
+    """Whether an outer hook has this very request: a native form, or a framework around MCP."""
+    outer = dispatching.get()
+    if outer is None or not outer.is_open or outer.tool != request.name:
+        return False
+    return request.call_id in (None, model_call_id.get())
+
+
+@contextlib.contextmanager
+def _dispatching(request: Request) -> Iterator[Dispatch]:
+    state = Dispatch(request.name)
+    tokens = dispatching.set(state), model_call_id.set(request.call_id)
+    try:
+        yield state
+    finally:
+        state.is_open = False
+        with contextlib.suppress(ValueError):  # A dropped coroutine is closed in another context.
+            dispatching.reset(tokens[0])
+            model_call_id.reset(tokens[1])
+
+
+def _invocation(
+    request: Request, body: Callable[..., Any], options: Options | None, runtime: Runtime
+) -> Invocation:
+    policy = in_force(options).policy_for(request.name)
+    kind = Unprotected if policy is None else Observed if is_observing() else Enforced
+    policy = policy or _WATCH_ONLY
+    update = {"name": request.name, "failed": policy.failed or request.failed}
+    body.__doc__ = request.description
+    tool = Tool(body, policy.model_copy(update=update))
+    tool.is_closure = False  # The name is all that identifies a tool that the user does not own.
+    properties = _properties(request)
+    tool.annotations = {
+        name: _JSON_TYPES.get(str(described.get("type")), Any)
+        for name, described in properties.items()
+    }
+    for name in tool.key_names:
+        if properties and name not in properties:
+            raise ConfigError(
+                f"The policy for {request.name} has {name!r} in its key, which is not one of that"
+                f" tool's arguments. {suggest(name, properties)}"
+            )
+    arguments = {**_defaults(request), **request.arguments}
+    return kind(tool, functools.partial(body, **arguments), None, runtime)
+
+
+def _properties(request: Request) -> dict[str, Mapping[str, Any]]:
+    properties = request.schema.get("properties") or {}
+    return {name: each if isinstance(each, Mapping) else {} for name, each in properties.items()}
+
+
+def _defaults(request: Request) -> dict[str, Any]:
+    return {
+        name: each["default"] for name, each in _properties(request).items() if "default" in each
+    }
+
+
+def _as_given(request: Request, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Without the defaults that were filled in for identity and callbacks."""
+    filled = {
+        name: value for name, value in _defaults(request).items() if name not in request.arguments
+    }
+    return {name: value for name, value in arguments.items() if filled.get(name, ...) != value}
+
+
+def _respond(state: Dispatch, value: Any) -> Response:
+    return Response(value, is_repeat=bool(state.calls) and state.calls[-1].replayed)
+
+
+def _explain(state: Dispatch, error: Exception) -> Response | None:
+    """What to tell the model, or `None` for an error that is the framework's to deal with."""
+    call = state.calls[-1] if state.calls else None
+    if isinstance(error, ResultLost):
+        if call is not None and call.outcome == "success":
+            return _respond(state, str(error))
+        return Response(error=f"{state.tool} stopped partway. {error}")
+    if isinstance(error, TrueactError):
+        if isinstance(error, ConfigError):
+            log("error", "trueact.wrong_use", tool=state.tool, problem=str(error))
+        return Response(error=str(error))
+    is_protected = call is not None and call.key is not None and not is_observing()
+    if call is None or not is_protected or is_pause(error) or not _failures.is_ambiguous(error):
+        return None
+    # Trueact has retried this as far as it safely could.
+    fate = "It had no effect" if call.effect == "absent" else "It may have taken effect in part"
+    return Response(
+        error=f"{state.tool} failed with {_failures.label(error)}. {fate}. Do not say that it"
+        " worked. Repeat the call with the same arguments later, or tell the user that it failed."
+    )

@@ -1,0 +1,53 @@
+"""The options of `instrument`, which each framework's native form takes too."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from trueact._errors import ConfigError
+from trueact._policy import Policy
+
+Judge = Callable[[str, str], bool | Awaitable[bool]]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    policies: Mapping[str, Policy] = field(default_factory=dict)
+    disclose: bool = False
+    judge: Judge | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.policies, Mapping) or not all(
+            isinstance(pattern, str) and isinstance(policy, Policy)
+            for pattern, policy in self.policies.items()
+        ):
+            raise ConfigError(
+                'policies maps tool names or globs to policies: {"send_*": Policy()}.'
+            )
+        if self.judge is not None and not callable(self.judge):
+            raise ConfigError("judge is a function of (answer, notice) that returns True or False.")
+
+    def policy_for(self, tool: str) -> Policy | None:
+        """The policy under the tool's own name, or else under the first glob that matches it."""
+        matching = (policy for glob, policy in self.policies.items() if fnmatchcase(tool, glob))
+        return self.policies.get(tool) or next(matching, None)
+
+
+_instrumented = Options()
+
+
+def set_instrumented(options: Options) -> None:
+    global _instrumented
+    _instrumented = options
+
+
+def in_force(native: Options | None = None) -> Options:
+    """A native form's options, over those of `instrument`."""
+    if native is None:
+        return _instrumented
+    rest = {k: v for k, v in _instrumented.policies.items() if k not in native.policies}
+    return Options(
+        {**native.policies, **rest},
+        native.disclose or _instrumented.disclose,
+        native.judge or _instrumented.judge,
+    )

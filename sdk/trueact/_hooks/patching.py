@@ -1,0 +1,125 @@
+"""`instrument` and `uninstrument`.
+
+Each integration has a module `_patches` that lists `PATCHES` and imports no framework at its top.
+"""
+
+import functools
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from typing import Any, Never
+
+import wrapt
+
+from trueact._errors import ConfigError, suggest
+from trueact._hooks.options import Judge, Options, set_instrumented
+from trueact._policy import Policy
+
+_INTEGRATIONS = ("langgraph", "autogen", "adk", "mcp", "openai_agents", "pydantic_ai")
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    package: str  # If this is installed, the patch must apply.
+    module: str
+    attribute: str  # "Class.method": a patched function would miss those who imported it earlier.
+    wrapper: Callable[..., Any]  # Takes (wrapped, instance, args, kwargs).
+
+
+_lock = threading.RLock()
+_wanted: set[Patch] = set()
+_awaited: set[Patch] = set()
+_applied: dict[Patch, tuple[object, str, Any]] = {}
+
+
+def instrument(
+    *,
+    policies: Mapping[str, Policy] | None = None,
+    disclose: bool = False,
+    judge: Judge | None = None,
+    **misspelt: Never,
+) -> None:
+    """Hook every installed agent framework, whether it is imported before or after this call.
+
+    `policies` protects undecorated tools, by name or glob. `disclose` adds `run.notice()` to an
+    agent's final answer. `judge(answer, notice)` says whether the answer already told the user.
+    Calling it again with options replaces the earlier ones.
+    """
+    for name in misspelt:
+        hint = suggest(name, ["policies", "disclose", "judge"])
+        raise ConfigError(f"instrument() has no option {name!r}. {hint}")
+    options = Options({} if policies is None else policies, disclose, judge)
+    patches = [
+        patch
+        for name in _INTEGRATIONS
+        for patch in importlib.import_module(f"trueact_{name}._patches").PATCHES
+        if _exists(patch.package)
+    ]
+    for patch in patches:
+        if not _exists(patch.module):
+            raise _cannot_hook(patch)
+    if options != Options():
+        set_instrumented(options)
+    try:
+        for patch in patches:
+            _want(patch)
+    except ConfigError:
+        uninstrument()  # Half the hooks would look like protection and not be.
+        raise
+
+
+def uninstrument() -> None:
+    """Undo `instrument`. Tools with `@verified` stay protected."""
+    with _lock:
+        _wanted.clear()
+        set_instrumented(Options())
+        for patch, (owner, name, wrapper) in list(_applied.items()):
+            # Under someone else's patch ours has to stay, switched off.
+            if vars(owner).get(name) is wrapper:
+                setattr(owner, name, _applied.pop(patch)[2].__wrapped__)
+
+
+def _want(patch: Patch) -> None:
+    with _lock:
+        _wanted.add(patch)
+        if patch in _awaited:
+            return
+        _awaited.add(patch)
+    wrapt.register_post_import_hook(functools.partial(_apply, patch), patch.module)
+
+
+def _apply(patch: Patch, module: Any) -> None:
+    with _lock:
+        _awaited.discard(patch)
+        if patch not in _wanted or patch in _applied:
+            return
+        try:
+            owner, name, original = wrapt.resolve_path(module, patch.attribute)
+        except AttributeError as error:
+            raise _cannot_hook(patch) from error
+        wrapper: Any = wrapt.FunctionWrapper(original, patch.wrapper, lambda: patch in _wanted)
+        setattr(owner, name, wrapper)
+        _applied[patch] = owner, name, wrapper
+
+
+def _exists(module: str) -> bool:
+    """Without importing its parents, which takes seconds for a framework."""
+    if module in sys.modules:
+        return True
+    top, *rest = module.split(".")
+    spec = importlib.util.find_spec(top)
+    for part in rest:
+        folders = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+    return spec is not None
+
+
+def _cannot_hook(patch: Patch) -> ConfigError:
+    return ConfigError(
+        f"Cannot hook {patch.package}: this version has no {patch.module}.{patch.attribute}, so its"
+        " tools would go unprotected. Install a version that Trueact's extra for it allows, or use"
+        " the native forms instead of instrument()."
+    )

@@ -1,0 +1,62 @@
+"""What the conformance suite needs of a framework. Each `<name>/adapter.py` has a `RealAgent`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Use:
+    """The scripted model asks for a tool. With no `id`, the adapter makes a fresh one."""
+
+    tool: str
+    arguments: dict
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """What the model was shown for one request."""
+
+    tool: str
+    text: str
+    is_error: bool
+
+
+@dataclass
+class Transcript:
+    answer: str | None = None  # The final text as the user gets it; None if the run paused.
+    results: list[ToolResult] = field(default_factory=list)
+
+
+class Agent(ABC):
+    """A real agent of the framework on a scripted model, in one conversation.
+
+    A script is the model's replies in order: a list of `Use` (run in parallel), the final text,
+    or an exception for the model's provider to raise. The adapter never calls `instrument`.
+    """
+
+    # The ways to run it, from "sync", "async", "stream" and "async_stream".
+    modes: tuple[str, ...]
+    # Which it has of "approval", "conversation" (an id of its own) and "sub_agent".
+    abilities: frozenset[str]
+
+    @abstractmethod
+    def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):
+        """`tools` are plain functions, sync or async, for the framework's own decorator to wrap.
+
+        `native` is a dict of options for the framework's native form, or None for none. Tools
+        named in `gated` need approval. With `delegate`, the script's calls are made by a
+        sub-agent or a member of a team.
+        """
+
+    @abstractmethod
+    def ask(self, message, script) -> Transcript:
+        """Send a new user message, and block until the agent answers or pauses."""
+
+    def approve(self, script) -> Transcript:
+        """Resume a paused run."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def schemas(self) -> dict:
+        """What the model is told of each tool, by name."""

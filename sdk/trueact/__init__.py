@@ -1,6 +1,6 @@
 """Make an AI agent's tool calls safe."""
 
-from trueact import chaos
+from trueact import calls, chaos
 from trueact._call import Call
 from trueact._context import current
 from trueact._decorator import verified
@@ -43,6 +43,7 @@ __all__ = [
     "Run",
     "TrueactError",
     "Unknown",
+    "calls",
     "chaos",
     "configure",
     "current",

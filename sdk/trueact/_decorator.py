@@ -90,7 +90,7 @@ class _Verified(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 def _decorate(policy: Policy, target: Any) -> Any:
     function = _function_of(target)
     tool = Tool(function, policy)
-    _names.register(tool.name, function)
+    _names.register(tool, target)
 
     def invocation(
         runtime: Runtime, instance: object, body: "functools.partial[Any]"

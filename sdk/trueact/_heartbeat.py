@@ -12,6 +12,7 @@ from trueact._errors import LedgerError
 from trueact._forking import in_child
 from trueact._protocol import renewal
 from trueact._record import Record
+from trueact._telemetry import gauges
 from trueact._telemetry.logs import log
 from trueact.ledger._expiry import sweep
 from trueact.ledger._interface import Ledger
@@ -40,6 +41,7 @@ class Heartbeat:
 
     def keep(self, ledger: Ledger, record: Record) -> None:
         """Renew the claim that was just written, until `drop`."""
+        gauges.watch(ledger, record)
         now = time.monotonic()
         claim = _Claim(ledger, replace(record), now + record.lease / _BEATS_PER_LEASE)
         with self._changed:

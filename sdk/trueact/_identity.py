@@ -89,6 +89,7 @@ def identify(
         parent=outer.record.id if outer is not None and is_step else None,
         fingerprint=fingerprint,
         arguments=arguments.stored,
+        withheld=tuple(name for name in arguments.values if name not in arguments.stored),
         owner=new_owner(),
         lease=settings.lease,
         twin=twin,

@@ -13,18 +13,21 @@ from typing import Any
 
 from trueact._errors import ConfigError
 from trueact._forking import in_child
+from trueact._tool import Tool
 
 _PROCESS = uuid.uuid4().hex[:12]
 _SCALARS = (str, bytes, int, float)
 
 _functions: dict[str, weakref.WeakSet[Callable[..., Any]]] = {}
+_tools: weakref.WeakKeyDictionary[Tool, "weakref.ref[Any]"] = weakref.WeakKeyDictionary()
 _instances: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _tokens: dict[int, str] = {}  # By `id`, which a later object may reuse; a token is never reused.
 _lock = threading.RLock()
 
 
-def register(name: str, function: Callable[..., Any]) -> None:
+def register(tool: Tool, target: object) -> None:
     """Refuse a name that a different, live function has. Redefining a function is fine."""
+    name, function = tool.name, tool.function
     with _lock:
         holders = _functions.setdefault(name, weakref.WeakSet())
         if any(_differ(function, other) for other in holders):
@@ -37,6 +40,19 @@ def register(name: str, function: Callable[..., Any]) -> None:
                         " of them name=..."
                     )
         holders.add(function)
+        _tools[tool] = weakref.ref(target if inspect.ismethod(target) else function)
+
+
+def loaded_tools() -> dict[Tool, object]:
+    """This process's tools, each with its object if it was made from a bound method."""
+    with _lock:
+        return {tool: getattr(target(), "__self__", None) for tool, target in _tools.items()}
+
+
+def holder_of(token: str | None) -> object:
+    """The object that `token` names, if it is alive here."""
+    with _lock:
+        return _instances.get(token or "")
 
 
 def token_for(instance: object) -> str:

@@ -10,6 +10,7 @@ from trueact._errors import LedgerError
 
 FORMAT = 1
 MAX_HISTORY = 200
+VERIFIER = "/verify"  # Ends the owner token of a claim that will only check.
 
 
 class State(StrEnum):
@@ -71,6 +72,7 @@ class Record:
     alias: str | None = None
     fingerprint: str = ""
     arguments: dict[str, str] = field(default_factory=dict)
+    withheld: tuple[str, ...] = ()  # The names of the arguments that are not stored.
     call_ids: tuple[str, ...] = ()
     trace_id: str | None = None
 
@@ -80,6 +82,7 @@ class Record:
     steps: str = ""  # The part of its inner calls' identity that is this call.
     before: str | None = None
     result: str | None = None
+    given_result: str | None = None  # Plain JSON from `calls.resolve`, typed when it is replayed.
 
     # What is known about the effect
     attempts: int = 0
@@ -115,6 +118,15 @@ class Record:
         return bars if self.learned or self.twin is None else (self.twin, *bars)
 
     @property
+    def is_switch(self) -> bool:
+        """Not a call, but the record that keeps its tool paused."""
+        return self.twin == self.id
+
+    @property
+    def began_at(self) -> float:
+        return self.first_sent_at or self.updated_at
+
+    @property
     def last_send(self) -> tuple[str, int, int]:
         """Changes before anything is sent, whoever sends it."""
         return self.key, self.attempts, self.repairs
@@ -126,6 +138,11 @@ class Record:
 
     def is_live(self, now: float) -> bool:
         return self.owner is not None and now < self.updated_at + self.lease
+
+    def needs_attention(self, now: float) -> bool:
+        """Whether it is unresolved with no caller at work on it."""
+        is_attended = self.is_live(now) and not (self.owner or "").endswith(VERIFIER)
+        return self.state in UNRESOLVED and not is_attended
 
     def with_events(self, *events: Event) -> "Record":
         return replace(self, history=(self.history + events)[-MAX_HISTORY:])

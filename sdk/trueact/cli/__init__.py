@@ -5,7 +5,12 @@ from typing import Annotated
 
 import typer
 
+from trueact.cli import _calls
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(_calls.app, name="calls")
+app.command()(_calls.pause)
+app.command()(_calls.resume)
 
 
 def _print_version(asked: bool) -> None:

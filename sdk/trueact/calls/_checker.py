@@ -1,0 +1,160 @@
+"""Rebuilding a stored call's check in another process, or saying why that cannot be done."""
+
+import functools
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+from inspect import BoundArguments, Parameter
+from typing import Any, Never
+
+from trueact import _names
+from trueact._arguments import Arguments
+from trueact._commands import Check, Command, Reading, Value
+from trueact._decorator import tool_of
+from trueact._performer import Performer
+from trueact._record import Record
+from trueact._runtimes import Runtime
+from trueact._telemetry.calls import CallTrace
+from trueact._tool import Tool, signature_of
+from trueact._values import Unencodable, decode, encode_or_none
+
+
+class CannotCheck(Exception):
+    """The message says why."""
+
+
+class Checker(Performer):
+    """Performs the checks of one stored call, and nothing else."""
+
+    def __init__(self, record: Record, tool: Tool, receiver: object, runtime: Runtime) -> None:
+        self._wanted = _wanted(record, tool, receiver)
+        arguments = _stand_ins(record, tool, receiver)
+        trace = CallTrace(tool, arguments, None)
+        super().__init__(tool, arguments, functools.partial(_never), runtime, trace)
+        # What the world says may repeat a secret, which is not at hand to be looked for.
+        harmless = {_receiver_name(tool), *tool.injected}
+        self._may_leak = not harmless.issuperset(record.withheld)
+
+    async def perform(self, command: Command) -> Reading:
+        if not isinstance(command, Check):
+            _never()
+        stored = {name: command.record.arguments[name] for name in self._wanted}
+        record = replace(command.record, arguments=stored)
+        reading: Reading = await super().perform(replace(command, record=record))
+        if self._may_leak:
+            return Reading(reading.seen, result=reading.result and Value(None, None))
+        return reading
+
+
+def tool_for(record: Record, instances: Sequence[object]) -> tuple[Tool, object]:
+    """The loaded tool that made the call and, if it is at hand, the object whose method it is."""
+    tools = _tools_named(record.tool)
+    if not tools:
+        raise CannotCheck(f"no tool named {record.tool} is loaded")
+    known = [_names.holder_of(record.instance), *instances]
+    for tool, bound in tools.items():
+        if bound is not None:
+            makers = [bound]
+        else:
+            makers = [tool.function, *(each for each in known if _has_method(each, tool))]
+        for maker in makers:
+            if _made(maker, record):
+                return tool, None if maker is tool.function else maker
+
+    # Its maker is not here, so only a check that is the same for every maker will do.
+    if len(tools) > 1:
+        del tool, bound, maker, makers, tools
+        gc.collect()
+        tools = _tools_named(record.tool)
+    checks = {id(tool.policy.postcondition) for tool in tools}
+    for tool, bound in tools.items():
+        is_specific = bound is not None or hasattr(tool.function, "trueact_id")
+        is_from_factory = tool.is_closure and "<locals>" in tool.function.__qualname__
+        has_other_id = record.receiver is not None and _receiver_name(tool) is None
+        if not (len(checks) > 1 or is_specific or is_from_factory or has_other_id):
+            return tool, None
+    raise CannotCheck(_no_maker(record))
+
+
+def _tools_named(name: str) -> dict[Tool, object]:
+    return {tool: bound for tool, bound in _names.loaded_tools().items() if tool.name == name}
+
+
+def _has_method(instance: object, tool: Tool) -> bool:
+    kind = type(instance)
+    classes = instance.__mro__ if issubclass(kind, type) else kind.__mro__  # type: ignore[attr-defined]
+    return any(tool_of(vars(each).get(tool.function.__name__)) is tool for each in classes)
+
+
+def _made(maker: object, record: Record) -> bool:
+    if record.receiver is not None:
+        return encode_or_none(getattr(maker, "trueact_id", None)) == record.receiver
+    return maker is _names.holder_of(record.instance)
+
+
+def _no_maker(record: Record) -> str:
+    if record.receiver is not None:
+        return f"the object or closure whose trueact_id is {record.receiver} is not loaded"
+    return (
+        "it was made by an object or closure with no trueact_id, so it cannot be told from others"
+    )
+
+
+def _receiver_name(tool: Tool) -> str | None:
+    return next((name for name in tool.names[:1] if name in ("self", "cls")), None)
+
+
+def _wanted(record: Record, tool: Tool, receiver: object) -> set[str]:
+    """The stored arguments that the postcondition takes, once all it needs is known to be there."""
+    check = tool.postcondition
+    if check is None:
+        raise CannotCheck("the tool has no postcondition")
+    if check.needs_result and record.result is None:
+        raise CannotCheck("its postcondition needs the tool's result, which is not stored")
+    parameters = signature_of(check.function).parameters
+    names = set(parameters)
+    if any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values()):
+        names = {*names, *tool.names, *record.arguments, *record.withheld}
+    for name in sorted(names.difference(record.arguments)):
+        if name == _receiver_name(tool):
+            if receiver is None:
+                raise CannotCheck(f"its postcondition takes {name!r}, and {_no_maker(record)}")
+        elif name in record.withheld:
+            raise CannotCheck(
+                f"its postcondition takes {name!r}, which was not stored: it is secret, or not data"
+            )
+        elif name in tool.names and tool.signature.parameters[name].default is Parameter.empty:
+            raise CannotCheck(f"its postcondition takes {name!r}, which the tool did not have then")
+
+    wanted = names.intersection(record.arguments)
+    if not tool.takes_any_name and (gone := set(record.arguments).difference(tool.names)):
+        raise CannotCheck(f"the tool no longer has the parameter {min(gone)!r}")
+    needed = {name: record.arguments[name] for name in wanted} | {"current().before": record.before}
+    if check.wants_result:
+        needed["return"] = record.result
+    for name, text in needed.items():
+        try:
+            decode(text or "null", tool.annotations.get(name))
+        except Unencodable as problem:
+            raise CannotCheck(f"the stored {name!r} cannot be read here: {problem}") from None
+    return wanted
+
+
+def _stand_ins(record: Record, tool: Tool, receiver: object) -> Arguments:
+    """Arguments of the right shape, which each check fills in from the record."""
+    values: dict[str, Any] = {}
+    for name, parameter in tool.signature.parameters.items():
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            values[name] = dict.fromkeys(set(record.arguments).difference(tool.names))
+        elif parameter.kind is Parameter.VAR_POSITIONAL:
+            values[name] = ()
+        elif name == _receiver_name(tool):
+            values[name] = receiver
+        else:
+            values[name] = None if parameter.default is Parameter.empty else parameter.default
+    bound = BoundArguments(tool.signature, values)
+    return Arguments(tool, None, bound.args, bound.kwargs)
+
+
+def _never() -> Never:
+    raise AssertionError("Verifying a call may only read.")

@@ -1,0 +1,180 @@
+"""Finding stored calls, and describing them in plain data."""
+
+import json
+import re
+import uuid
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from trueact._errors import ConfigError, TrueactError, suggest
+from trueact._record import FINISHED, UNRESOLVED, Record, State
+from trueact._settings import current_ledger, settings
+
+_STATES = [state for state in State if state is not State.ADOPTED]
+_ID = re.compile(r"[0-9a-f]{32}")
+_SHORTEST_PREFIX = 4
+
+
+class NotFound(TrueactError, LookupError):
+    """No stored call, or no paused tool, goes by that name."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Entry:
+    """A stored call. Values are plain JSON data, and `history` is (time, kind, detail)."""
+
+    id: str
+    tool: str
+    state: str
+    key: str
+    attempts: int
+    first_sent_at: datetime | None
+    updated_at: datetime
+    owner: str | None  # The host, process and claim that last held it, unless that one let go.
+    live: bool  # The owner's lease has not lapsed.
+    tenant: str | None
+    conversation: str | None
+    run: str | None
+    parent: str | None
+    trace_id: str | None
+    arguments: dict[str, Any]
+    withheld: tuple[str, ...]  # The names of the arguments that are not stored.
+    result: Any
+    history: tuple[tuple[datetime, str, str], ...]
+    note: str = ""  # From `verify`: why it is still unresolved, or what else to know.
+
+    @property
+    def unresolved(self) -> bool:
+        return self.state in UNRESOLVED
+
+
+def find(
+    state: str | Collection[str] = "unresolved",
+    *,
+    tool: str | None = None,
+    tenant: str | None = None,
+    conversation: str | None = None,
+    run: str | None = None,
+) -> list[Entry]:
+    """The calls in a state, oldest first. `state` may also be "unresolved" or "all"."""
+    wanted = {"tenant": tenant, "conversation": conversation, "run": run}
+    now = ledger_time()
+    records = [
+        record
+        for record in scan(_states(state))
+        if tool in (None, record.tool, label_of(record.tool))
+        and all(text is None or getattr(record, name) == str(text) for name, text in wanted.items())
+    ]
+    return [describe(record, now) for record in oldest_first(records)]
+
+
+def get(call: str) -> Entry:
+    """The call with this id or provider key."""
+    return describe(*look_up(call))
+
+
+def look_up(call: str, by_prefix: bool = False) -> tuple[Record, float]:
+    """The record that `call` names, and the ledger's time just before it was read."""
+    name, namespace = str(call).strip().lower(), settings().namespace
+    call_id = name if _ID.fullmatch(name) else _search(name, by_prefix)
+    while call_id is not None:
+        reply = current_ledger().read(call_id)
+        record = reply.record
+        if record is None or record.is_switch or (_is_key(name) and record.key != name):
+            break
+        if record.namespace != namespace:
+            raise NotFound(
+                f"That call is in the namespace {record.namespace!r}, not {namespace!r}."
+            )
+        if (call_id := record.alias) is None:
+            return record, reply.now
+    raise NotFound(f"No call in the namespace {namespace!r} has the id or key {name[:80]!r}.")
+
+
+def scan(states: Collection[State]) -> Iterator[Record]:
+    records = current_ledger().scan(settings().namespace, states)
+    return (record for record in records if not record.is_switch)
+
+
+def oldest_first(records: list[Record]) -> list[Record]:
+    # A record that changes state during a scan may be met twice.
+    return sorted({each.id: each for each in records}.values(), key=lambda each: each.began_at)
+
+
+def ledger_time() -> float:
+    return current_ledger().read("0" * 32).now
+
+
+def label_of(tool: str) -> str:
+    return tool.rpartition("<locals>.")[2]
+
+
+def describe(record: Record, now: float, note: str = "") -> Entry:
+    return Entry(
+        id=record.id,
+        tool=record.tool,
+        state=record.state.value,
+        key=record.key,
+        attempts=record.attempts,
+        first_sent_at=None if record.first_sent_at is None else _moment(record.first_sent_at),
+        updated_at=_moment(record.updated_at),
+        owner=record.owner,
+        live=record.is_live(now),
+        tenant=record.tenant,
+        conversation=record.conversation,
+        run=record.run,
+        parent=record.parent,
+        trace_id=record.trace_id,
+        arguments={name: _plain(text) for name, text in record.arguments.items()},
+        withheld=record.withheld,
+        result=_plain(record.result)
+        if record.result
+        else json.loads(record.given_result or "null"),
+        history=tuple((_moment(each.at), each.kind, each.detail) for each in record.history),
+        note=note,
+    )
+
+
+def _search(name: str, by_prefix: bool) -> str | None:
+    if _is_key(name):
+        # Keys have no index. The few unfinished calls are the likely ones, so they go first.
+        for states in (set(State) - FINISHED, FINISHED):
+            if found := next((each for each in scan(states) if each.key == name), None):
+                return found.id
+    elif by_prefix:
+        if len(name) < _SHORTEST_PREFIX:
+            raise NotFound(f"Give at least {_SHORTEST_PREFIX} characters of the call's id.")
+        ids = sorted({each.id for each in scan(list(State)) if each.id.startswith(name)})
+        if len(ids) > 1:
+            raise NotFound(f"{len(ids)} ids begin with {name!r}, such as {ids[0]} and {ids[1]}.")
+        return next(iter(ids), None)
+    return None
+
+
+def _is_key(name: str) -> bool:
+    try:
+        return str(uuid.UUID(name)) == name
+    except ValueError:
+        return False
+
+
+def _states(given: str | Collection[str]) -> set[State]:
+    groups: dict[str, Collection[State]] = {"unresolved": UNRESOLVED, "all": _STATES}
+    groups |= {state.value: [state] for state in _STATES}
+    states: set[State] = set()
+    for name in [given] if isinstance(given, str) else given:
+        if name not in groups:
+            raise ConfigError(f"There is no state {name!r}. {suggest(name, groups)}")
+        states.update(groups[name])
+    return states
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _plain(text: str) -> Any:
+    """A stored value without its type tags, so that no class of the application is needed."""
+    return json.loads(text, object_hook=lambda data: data.get("v") if "$" in data else data)

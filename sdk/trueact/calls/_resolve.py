@@ -1,0 +1,128 @@
+"""Settling a call on the word of a person or a webhook."""
+
+import getpass
+import json
+import socket
+from dataclasses import replace
+from typing import Any
+
+from trueact import _names
+from trueact._errors import ConfigError, Refused
+from trueact._identity import new_owner
+from trueact._performer import as_returned
+from trueact._record import Ending, Event, Record, State
+from trueact._settings import current_ledger, settings
+from trueact._telemetry.logs import log
+from trueact._values import Unencodable, encode
+from trueact.calls._entries import Entry, describe, look_up
+
+NO_RESULT: Any = object()
+_MAX_REASON = 1000
+_TRIES = 5
+
+
+def resolve(
+    call: str, *, applied: bool, reason: str, result: Any = NO_RESULT, by: str | None = None
+) -> Entry:
+    """Record that a call's whole effect exists, or that none of it does or ever will.
+
+    A repeat then replays `result`, as the tool's annotated type, or runs at once. Saying the same
+    again changes nothing. `Refused` means that the call is running, or is known to be applied.
+    """
+    if not isinstance(applied, bool):
+        raise ConfigError("`applied` must be True or False.")
+    if not applied and result is not NO_RESULT:
+        raise ConfigError("A call that is absent has no result.")
+    if not isinstance(reason, str) or not reason.strip():
+        raise ConfigError("Give a reason: how do you know?")
+    state = State.APPLIED if applied else State.ABSENT
+    detail = f"{state} {signature(by, reason)}"
+    for _ in range(_TRIES):
+        found, now = look_up(call)
+        if found.is_live(now):
+            raise Refused(
+                f"Call {found.id} is still running, owned by {found.owner}. Try again when it"
+                f" ends, or {found.lease:g} s after its process dies."
+            )
+        record = _applied(found, result) if applied else _absent(found)
+        if record is None:
+            return describe(found, now)
+        record = released(record, Event(now, "resolved", detail))
+        reply = current_ledger().write(record, durable=True)
+        if reply.stored:
+            record.stamp(reply.version, reply.now)
+            log("info", "trueact.resolved", tool=record.tool, reference=record.id, state=str(state))
+            return describe(record, reply.now)
+    raise Refused(f"Call {found.id} keeps changing, so something is at work on it. Try again.")
+
+
+def released(record: Record, event: Event) -> Record:
+    """`record` with nothing left in doubt, and nobody's."""
+    record = replace(record.with_events(event), doubt=False, partial=False, checked=False, bars=())
+    # With the old writer, a stale owner would take this record for its own and overwrite it.
+    record.owner, record.writer = None, new_owner()
+    record.ended_at = record.ended_at or event.at
+    return record
+
+
+def signature(by: str | None, reason: str) -> str:
+    text = f"by {by or _user()}" + (f": {reason.strip()}" if reason.strip() else "")
+    if len(text) > _MAX_REASON:
+        raise ConfigError(f"Keep the name and the reason within {_MAX_REASON} characters.")
+    return text.encode(errors="replace").decode()
+
+
+def _applied(found: Record, result: Any) -> Record | None:
+    record = replace(found, state=State.APPLIED, ending=found.ending or Ending.CUT_OFF)
+    # While no caller has been told that it worked, a later run of the conversation adopts it.
+    record.learned = found.learned and found.state in (State.APPLIED, State.UNVERIFIED)
+    if found.stepped and found.retention is None:
+        record.retention = settings().retention
+    if found.state is State.APPLIED and found.result and not _is_by_hand(found):
+        return None  # The service's own reply outranks a report of it.
+    if result is not NO_RESULT:
+        record.result, record.given_result = _stored(found.tool, result)
+    return None if record == found else record
+
+
+def _absent(found: Record) -> Record | None:
+    if found.state is State.APPLIED and not _is_by_hand(found):
+        raise Refused(
+            f"Call {found.id} is known to have been applied. Marking it absent would let a repeat"
+            " apply it again."
+        )
+    if found.state is State.ABSENT and found.ending is Ending.NO_EFFECT:
+        return None
+    # This ending is what lets a repeat run without verifying first.
+    record = replace(found, state=State.ABSENT, ending=Ending.NO_EFFECT)
+    record.result = record.given_result = None
+    if found.permanent and found.stepped:
+        record.retention = None  # Its finished steps last only as long as it does.
+    return record
+
+
+def _is_by_hand(record: Record) -> bool:
+    """If so, a mistake can be corrected in the same way."""
+    return bool(record.history) and record.history[-1].kind == "resolved"
+
+
+def _stored(name: str, result: Any) -> tuple[str | None, str | None]:
+    """The record's `result` for a typed value, or its `given_result` for plain data."""
+    try:
+        encoded = encode(result)
+        if json.loads(encoded) != result:
+            return encoded, None
+        for tool in _names.loaded_tools():
+            if tool.name == name:
+                as_returned(tool, encoded)
+    except Unencodable as problem:
+        raise ConfigError(f"That cannot be the result of {name}: {problem}.") from None
+    return None, encoded
+
+
+def _user() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        user = "unknown"
+    return f"{user}@{socket.gethostname()}"

@@ -1,0 +1,187 @@
+"""Settling stored calls by their postconditions."""
+
+import asyncio
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
+
+from trueact._commands import Flow, Intent, Outcome, Read, Why, Write
+from trueact._driver import Driver
+from trueact._errors import ConfigError, LedgerError
+from trueact._identity import new_owner
+from trueact._record import UNRESOLVED, VERIFIER, Event, Record, Reply, State
+from trueact._runtimes import EventLoop, Job, Runtime
+from trueact._settings import current_ledger, settings
+from trueact._telemetry import gauges
+from trueact._tool import Tool
+from trueact.calls._checker import CannotCheck, Checker, tool_for
+from trueact.calls._entries import Entry, describe, look_up, oldest_first, scan
+from trueact.calls._resolve import released
+from trueact.calls._turns import Turns, take_turns
+
+_AT_ONCE = 200  # Each holds a claim, which the heartbeat must keep alive.
+_AFTER_SETTLE = 10.0
+_DOUBTS: dict[Why | None, str] = {
+    Why.NO_SETTLE: "the whole effect has not shown, and with no `settle` time it still could",
+    Why.UNREADABLE: "the postcondition could not tell",
+    Why.DEADLINE: "time ran out before the postcondition could tell",
+    Why.STILL_RUNNING: "another process is at work on it",
+}
+
+
+def verify(call: str | None = None, *, instances: Iterable[object] = ()) -> list[Entry]:
+    """Run the postconditions of one call, or of every unresolved one, and record what they find.
+
+    Neither a tool nor a repair is run. The tools must be imported already. `instances` are
+    objects with a `trueact_id`, for postconditions that take `self`. A call that cannot be checked
+    is left unchanged, and its entry's `note` says why.
+    """
+    batch = Batch(call, instances)
+    if batch.async_jobs:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            raise ConfigError("On an event loop, use `await trueact.calls.averify(...)`.")
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    try:
+        return batch.run(runner)
+    finally:
+        runner.close()
+
+
+async def averify(call: str | None = None, *, instances: Iterable[object] = ()) -> list[Entry]:
+    """`verify` for async code. Async tools' postconditions run on the caller's event loop."""
+    batch = await asyncio.to_thread(Batch, call, instances)
+    await asyncio.gather(asyncio.to_thread(batch.run_sync), batch.run_async())
+    return batch.entries()
+
+
+class Batch:
+    """One pass over the calls to verify, which wait out `settle` side by side."""
+
+    def __init__(self, call: str | None, instances: Iterable[object]) -> None:
+        self.sync_jobs: list[Job[None]] = []
+        self.async_jobs: list[Job[None]] = []
+        self._ledger, self._instances = current_ledger(), list(instances)
+        records = oldest_first(list(scan(UNRESOLVED))) if call is None else [look_up(call)[0]]
+        self._entries: dict[str, Entry | None] = dict.fromkeys(each.id for each in records)
+        self._failure: LedgerError | None = None
+        for record in records:
+            gauges.watch(self._ledger, record)
+            try:
+                is_async = tool_for(record, self._instances)[0].is_async
+            except CannotCheck:
+                is_async = False
+            jobs = self.async_jobs if is_async else self.sync_jobs
+            runtime = EventLoop() if is_async else Turns()
+            jobs.append(functools.partial(self._verify, record, runtime))
+
+    def run(self, runner: asyncio.Runner) -> list[Entry]:
+        self.run_sync()
+        if self.async_jobs:
+            runner.run(self.run_async())
+        return self.entries()
+
+    def run_sync(self) -> None:
+        take_turns(self.sync_jobs, _AT_ONCE)
+
+    async def run_async(self) -> None:
+        jobs = iter(self.async_jobs)
+
+        async def work() -> None:
+            for job in jobs:
+                await job()
+
+        await asyncio.gather(*(work() for _ in self.async_jobs[:_AT_ONCE]))
+
+    def entries(self) -> list[Entry]:
+        if self._failure is not None:
+            raise self._failure
+        return [entry for entry in self._entries.values() if entry is not None]
+
+    async def _verify(self, scanned: Record, runtime: Runtime) -> None:
+        if self._failure is not None:
+            return
+        read = functools.partial(self._ledger.read, scanned.id)
+        try:
+            seen = await runtime.ask(read)
+            # A dead owner's lease runs out, and a live one's is renewed: wait to see which.
+            while (found := seen.record) and found.is_live(seen.now):
+                if found.version != scanned.version:
+                    break
+                await runtime.sleep(min(0.5, found.lease / 8))
+                seen = await runtime.ask(read)
+            note = ""
+            if found is not None and found.is_live(seen.now):
+                note = _DOUBTS[Why.STILL_RUNNING]
+            elif found is not None and found.state in UNRESOLVED:
+                note = await self._settle(found, seen.now, runtime)
+                seen = await runtime.ask(read)  # What counts is what was stored.
+            self._entries[scanned.id] = seen.record and describe(seen.record, seen.now, note)
+        except LedgerError as error:
+            self._failure = error
+
+    async def _settle(self, found: Record, now: float, runtime: Runtime) -> str:
+        if not (found.attempts or found.stepped):
+            # Its owner died before arming a send, so whatever a check found would be another's.
+            unsent = released(replace(found, state=State.FAILED), Event(now, "check", "never sent"))
+            await runtime.ask(functools.partial(self._ledger.write, unsent, durable=False))
+            return "it was never sent"
+        try:
+            tool, receiver = tool_for(found, self._instances)
+            checker = Checker(found, tool, receiver, runtime)
+        except CannotCheck as problem:
+            return f"cannot be checked: {problem}"
+        driver = self._driver(found, tool, checker)
+        outcome = await driver.run(_while_unchanged(driver.machine.verify(found.id), found))
+        if outcome is None:
+            return _DOUBTS[Why.STILL_RUNNING]
+        if outcome.attempt is not None and isinstance(outcome.attempt.error, LedgerError):
+            raise outcome.attempt.error
+        if found.state is State.UNVERIFIED and outcome.record.state is State.ABSENT:
+            return "its caller was told that it worked"
+        return ": ".join(filter(None, (_DOUBTS.get(outcome.why), outcome.detail)))
+
+    def _driver(self, found: Record, tool: Tool, checker: Checker) -> Driver:
+        current = settings()
+        draft = Record(
+            id=found.id,
+            tool=found.tool,
+            owner=new_owner() + VERIFIER,
+            lease=current.lease,
+            retention=found.retention or current.retention,
+        )
+        # The tool's deadline is for callers who are waiting, and may be too short to settle it.
+        deadline = (tool.rules.settle or 0.0) + _AFTER_SETTLE
+        kind = "write" if tool.rules.kind == "read" else tool.rules.kind
+        rules = replace(tool.rules, deadline=deadline, kind=kind, has_repair=False)
+        return Driver(rules, Intent(draft=draft), lambda: self._ledger, checker.runtime, checker)
+
+
+def _while_unchanged(flow: Flow[Outcome], found: Record) -> Flow[Outcome | None]:
+    """Run `flow`, unless the record that it reads is no longer the one that was vetted."""
+    reply = None
+    while True:
+        try:
+            command = flow.send(reply)
+        except StopIteration as finished:
+            outcome: Outcome = finished.value
+            return outcome
+        if isinstance(command, Write):
+            command.record.history = _condensed(command.record.history)
+        reply = yield command
+        is_read = isinstance(command, Read) and isinstance(reply, Reply)
+        if is_read and (reply.record is None or reply.record.version != found.version):
+            return None
+
+
+def _condensed(history: tuple[Event, ...]) -> tuple[Event, ...]:
+    """Checking a call for days must not push its attempts out of its history."""
+    kept: list[Event] = []
+    for (kind, _), alike in groupby(history, lambda event: (event.kind, event.detail)):
+        events = list(alike)
+        kept += [events[0], events[-1]] if kind == "check" and len(events) > 2 else events
+    return tuple(kept)

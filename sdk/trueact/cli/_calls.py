@@ -1,0 +1,242 @@
+"""`trueact calls`, `trueact pause` and `trueact resume`."""
+
+import asyncio
+import contextlib
+import json
+import re
+import sys
+import time
+from typing import Annotated, Any, Never
+
+import typer
+
+from trueact import calls
+from trueact._errors import ConfigError, LedgerError
+from trueact._settings import settings
+from trueact.calls._entries import ledger_time, look_up
+from trueact.calls._resolve import NO_RESULT
+from trueact.calls._verify import Batch
+from trueact.cli._entries import as_json, say_entry, say_list, say_verdict
+from trueact.cli._ledger import Apps, LedgerUrl, Namespace, opened
+from trueact.cli._terminal import say, say_json
+
+app = typer.Typer(no_args_is_help=True, help="Inspect and settle the calls in the ledger.")
+
+_ID_HELP = "A call's id, the start of its id, or its provider key."
+_Id = Annotated[str, typer.Argument(metavar="ID", help=_ID_HELP)]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Tool = Annotated[str | None, typer.Option(help="Only this tool's calls.")]
+_By = Annotated[str | None, typer.Option(help="Who decided. By default, your user and host.")]
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+@app.command("list")
+def list_calls(
+    state: Annotated[
+        list[str] | None, typer.Option(help="Only this state, such as in_doubt. Repeatable.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Finished calls too.")] = False,
+    tool: _Tool = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant's calls.")] = None,
+    conversation: Annotated[str | None, typer.Option(help="Only this conversation's.")] = None,
+    run: Annotated[str | None, typer.Option(help="Only this run's.")] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Only those first sent this long ago: 15m.")
+    ] = None,
+    json_output: _Json = False,
+    apps: Apps = None,
+    ledger: LedgerUrl = None,
+    namespace: Namespace = None,
+) -> None:
+    """List the unresolved calls, oldest first."""
+    with opened(apps, ledger, namespace):
+        states = state or ["all" if every else "unresolved"]
+        entries = calls.find(states, tool=tool, tenant=tenant, conversation=conversation, run=run)
+        now = ledger_time()
+        if older_than is not None:
+            before = now - _seconds(older_than)
+            entries = [e for e in entries if (e.first_sent_at or e.updated_at).timestamp() < before]
+        if json_output:
+            say_json([as_json(entry) for entry in entries])
+            return
+        if entries:
+            say_list(entries, now)
+        else:
+            is_filtered = any((state, every, tool, tenant, conversation, run, older_than))
+            say(f"No {'matching' if is_filtered else 'unresolved'} calls{_where()}.")
+        _say_paused()
+
+
+@app.command()
+def show(
+    call: _Id,
+    json_output: _Json = False,
+    apps: Apps = None,
+    ledger: LedgerUrl = None,
+    namespace: Namespace = None,
+) -> None:
+    """Show one call, with each attempt and check."""
+    with opened(apps, ledger, namespace):
+        entry = calls.get(_full_id(call))
+        if json_output:
+            say_json(as_json(entry))
+        else:
+            say_entry(entry)
+
+
+@app.command()
+def verify(
+    call: Annotated[str | None, typer.Argument(metavar="[ID]", help=_ID_HELP)] = None,
+    apps: Apps = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Go on until interrupted, or until ID is settled.")
+    ] = False,
+    interval: Annotated[str, typer.Option(help="The pause between passes of --watch.")] = "10s",
+    json_output: _Json = False,
+    ledger: LedgerUrl = None,
+    namespace: Namespace = None,
+) -> None:
+    """Run the postconditions of unresolved calls, and never the tools.
+
+    Exits with 0 if no call is left that needs attention, 1 if one is, and 2 after an error.
+    """
+    # One event loop serves every pass, since the application's clients may be tied to it.
+    with opened(apps, ledger, namespace) as objects, contextlib.closing(asyncio.Runner()) as runner:
+        if not apps:
+            raise ConfigError("Give --app MODULE, the module that defines or imports the tools.")
+        if watch and json_output:
+            raise ConfigError("--json cannot be used with --watch.")
+        call_id, pause = None if call is None else _full_id(call), _seconds(interval)
+        said: dict[str, tuple[str, str]] = {}
+        while True:
+            try:
+                with contextlib.redirect_stdout(sys.stderr):
+                    entries = Batch(call_id, objects).run(runner)
+            except LedgerError as error:
+                if not watch:
+                    raise
+                say(f"Error: {error}", error=True)
+            else:
+                left = [each for each in entries if each.unresolved and (call_id or not each.live)]
+                for entry in entries:
+                    is_news = said.get(entry.id) != (entry.state, entry.note)
+                    if is_news and not json_output and not (watch and entry.live):
+                        say_verdict(entry)
+                said = {each.id: (each.state, each.note) for each in entries if each.unresolved}
+                if not watch or (call_id and not left):
+                    break
+            time.sleep(pause)
+        if json_output:
+            say_json([as_json(entry) for entry in entries])
+        elif call_id is None:
+            settled = sum(not entry.unresolved for entry in entries)
+            say(f"{settled} settled, {len(left)} unresolved{_where()}.")
+        raise typer.Exit(1 if left else 0)
+
+
+@app.command()
+def resolve(
+    call: _Id,
+    result: Annotated[
+        str | None,
+        typer.Argument(metavar="[JSON]", help="After --applied: the result for a repeat to get."),
+    ] = None,
+    applied: Annotated[bool, typer.Option("--applied", help="The whole effect exists.")] = False,
+    absent: Annotated[bool, typer.Option("--absent", help="None of it does, or will.")] = False,
+    reason: Annotated[str, typer.Option(help="How you know. Required.")] = "",
+    by: _By = None,
+    apps: Apps = None,
+    ledger: LedgerUrl = None,
+    namespace: Namespace = None,
+) -> None:
+    """Settle a call by hand, recording who did and why."""
+    with opened(apps, ledger, namespace):
+        if applied == absent:
+            raise ConfigError("Give either --applied or --absent.")
+        if not reason.strip():
+            raise ConfigError("Give --reason TEXT: how you know.")
+        value = NO_RESULT if result is None else _parsed(result)
+        entry = calls.resolve(_full_id(call), applied=applied, result=value, reason=reason, by=by)
+        then = "will not be sent" if applied else "will be sent"
+        say(f"{entry.id} is {entry.state}. A repeat of the call {then}.")
+
+
+@app.command()
+def purge(
+    older_than: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", help="In place of the retention: 12h. Repeats will run again."),
+    ] = None,
+    tool: _Tool = None,
+    apps: Apps = None,
+    ledger: LedgerUrl = None,
+    namespace: Namespace = None,
+) -> None:
+    """Remove finished calls that are past their retention. Unresolved calls always stay."""
+    with opened(apps, ledger, namespace):
+        count = calls.purge(None if older_than is None else _seconds(older_than), tool=tool)
+        say(f"Purged {count} finished {'call' if count == 1 else 'calls'}{_where()}.")
+
+
+def pause(
+    tool: Annotated[str | None, typer.Argument(help="With none, show what is paused.")] = None,
+    reason: Annotated[str, typer.Option(help="Why, for the next operator.")] = "",
+    by: _By = None,
+    force: Annotated[bool, typer.Option("--force", help="Accept a name not yet seen.")] = False,
+    apps: Apps = None,
+    ledger: LedgerUrl = None,
+    namespace: Namespace = None,
+) -> None:
+    """Stop a tool from sending, in every process that shares the ledger."""
+    with opened(apps, ledger, namespace):
+        if tool is not None:
+            try:
+                calls.pause(tool, reason=reason, by=by, force=force)
+            except calls.NotFound as error:
+                raise ConfigError(str(error).replace("force it", "add --force")) from None
+        if not _say_paused():
+            say(f"No tool is paused{_where()}.")
+
+
+def resume(
+    tool: Annotated[str, typer.Argument(help="A paused tool.")],
+    apps: Apps = None,
+    ledger: LedgerUrl = None,
+    namespace: Namespace = None,
+) -> None:
+    """Let a paused tool send again."""
+    with opened(apps, ledger, namespace):
+        calls.resume(tool)
+        say(f"Resumed: {tool}")
+        _say_paused()
+
+
+def _say_paused() -> bool:
+    paused = calls.paused()
+    for tool, detail in paused.items():
+        say(f"Paused: {tool}, {detail}")
+    return bool(paused)
+
+
+def _full_id(call: str) -> str:
+    return look_up(call, by_prefix=True)[0].id
+
+
+def _where() -> str:
+    return f" in the namespace {name!r}" if (name := settings().namespace) else ""
+
+
+def _seconds(text: str) -> float:
+    if (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd])", text.strip())) is None:
+        raise ConfigError(f"{text!r} is not a duration. Write it as 30s, 15m, 12h or 7d.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _parsed(text: str) -> Any:
+    def refuse(constant: str) -> Never:
+        raise ValueError(constant)
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        raise ConfigError("The result is not JSON. Text needs its quotes: '\"ch_1\"'.") from None

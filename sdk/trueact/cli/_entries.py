@@ -1,0 +1,80 @@
+"""How stored calls look in a terminal."""
+
+import dataclasses
+from datetime import datetime
+from typing import Any
+
+from trueact._secrets import MASK, is_secret_name
+from trueact.calls import Entry
+from trueact.calls._entries import label_of
+from trueact.cli._terminal import inline, say, say_table
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60}
+
+
+def as_json(entry: Entry) -> dict[str, Any]:
+    data = dataclasses.asdict(entry)
+    data["result"] = _masked(entry.result)
+    data["history"] = [{"at": at, "kind": kind, "detail": text} for at, kind, text in entry.history]
+    return data
+
+
+def say_list(entries: list[Entry], now: float) -> None:
+    rows = [["ID", "TOOL", "STATE", "AGE", "ARGUMENTS"]]
+    for entry in entries:
+        age = now - (entry.first_sent_at or entry.updated_at).timestamp()
+        arguments = inline(entry.arguments, 60)
+        rows.append([entry.id, label_of(entry.tool), state_of(entry), _age(age), arguments])
+    say_table(rows)
+
+
+def say_entry(entry: Entry) -> None:
+    owner = entry.owner and f"{entry.owner} ({'live' if entry.live else 'lease lapsed'})"
+    fields = {
+        "Call": entry.id,
+        "Tool": entry.tool,
+        "State": state_of(entry),
+        "Provider key": entry.key,
+        "Trace id": entry.trace_id or "none",
+        "Owner": owner or "none",
+        "Tenant": entry.tenant,
+        "Conversation": entry.conversation,
+        "Run": entry.run,
+        "Step of": entry.parent,
+        "Attempts": str(entry.attempts),
+        "First sent": entry.first_sent_at and _time(entry.first_sent_at),
+        "Arguments": inline(entry.arguments, 2000),
+        "Not stored": ", ".join(entry.withheld),
+        "Result": None if entry.result is None else inline(_masked(entry.result), 2000),
+    }
+    say_table([[name, text] for name, text in fields.items() if text])
+    if entry.history:
+        say()
+        say_table([[_time(at), kind, detail] for at, kind, detail in entry.history])
+
+
+def say_verdict(entry: Entry) -> None:
+    note = f" ({entry.note})" if entry.note else ""
+    say(f"{entry.id}  {label_of(entry.tool)}  {entry.state}{note}")
+
+
+def state_of(entry: Entry) -> str:
+    return f"{entry.state} (lease lapsed)" if entry.owner and not entry.live else entry.state
+
+
+def _masked(value: Any) -> Any:
+    """A result is stored whole, for replay, and may hold a credential that the service issued."""
+    if isinstance(value, dict):
+        return {key: MASK if is_secret_name(key) else _masked(item) for key, item in value.items()}
+    return [_masked(item) for item in value] if isinstance(value, list) else value
+
+
+def _age(seconds: float) -> str:
+    for unit, length in _UNITS.items():
+        if seconds >= length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{max(0.0, seconds):.0f}s"
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S}.{moment.microsecond // 1000:03}Z"

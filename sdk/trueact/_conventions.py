@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, get_args
 
 from trueact._failures import lineage
@@ -28,6 +29,7 @@ _INJECTED_TYPES = frozenset(
         "autogen_core.CancellationToken",
         "google.ReadonlyContext",
         "google.LiveRequestQueue",
+        "google.AuthCredential",
         "agents.RunContextWrapper",
         "pydantic_ai.RunContext",
         "agent_framework.FunctionInvocationContext",
@@ -41,6 +43,9 @@ _INJECTED_WORDS = re.compile(
 )
 _INJECTED_NAMES = frozenset({"cancellation_token", "tool_context", "run_manager", "callbacks"})
 
+# To ADK, a result with a truthy "error" is a failure. Its integration sets this around a call.
+error_key_fails: ContextVar[bool] = ContextVar("trueact_error_key_fails", default=False)
+
 
 def is_pause(error: BaseException) -> bool:
     """Whether this exception is a framework's control flow rather than a failure."""
@@ -50,12 +55,13 @@ def is_pause(error: BaseException) -> bool:
 
 
 def awaits_approval(injected: Mapping[str, Any]) -> bool:
-    """Whether the tool asked ADK for a confirmation, which makes its result a placeholder."""
+    """Whether the tool asked ADK for a confirmation or a login, so its result is a placeholder."""
     return any(
         "google.ReadonlyContext" in lineage(type(context))
         and getattr(context, "function_call_id", None)
-        in getattr(getattr(context, "actions", None), "requested_tool_confirmations", ())
+        in getattr(getattr(context, "actions", None), requests, ())
         for context in injected.values()
+        for requests in ("requested_tool_confirmations", "requested_auth_configs")
     )
 
 
@@ -67,6 +73,8 @@ def is_injected(name: str, annotation: object) -> bool:
 def reports_failure(result: object) -> bool:
     """The default for `failed`: a result that flags itself as a failure beyond any doubt."""
     if isinstance(result, Mapping):
+        if error_key_fails.get() and result.get("error"):
+            return True
         succeeded = result.get("ok"), result.get("success")
         return any(flag is False for flag in succeeded) or result.get("isError") is True
     if "langchain_core.ToolMessage" in lineage(type(result)):

@@ -11,6 +11,7 @@ _PAUSES = frozenset(
     {
         "langgraph.GraphBubbleUp",
         "google.NodeInterruptedError",
+        "trueact_openai_agents.AwaitingApproval",
         "pydantic_ai.ApprovalRequired",
         "pydantic_ai.CallDeferred",
         "pydantic_ai.SkipToolExecution",

@@ -39,6 +39,7 @@ class Agent(ABC):
     modes: tuple[str, ...]
     # Which it has of "approval", "conversation" (an id of its own) and "sub_agent".
     abilities: frozenset[str]
+    has_native_form = True
 
     @abstractmethod
     def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):

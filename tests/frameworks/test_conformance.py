@@ -87,7 +87,8 @@ def rigs(forms=HOOKED, *, needs=None, every_mode=False):
         if every_mode:
             ways += [(mode, "async_def") for mode in agent.modes if mode.startswith("async")]
             ways += [(mode, "def") for mode in agent.modes if not mode.startswith("async")]
-        found += [Rig(name, *way, form) for way in dict.fromkeys(ways) for form in forms]
+        has = [form for form in forms if agent.has_native_form or form not in ("native", "both")]
+        found += [Rig(name, *way, form) for way in dict.fromkeys(ways) for form in has]
     return pytest.mark.parametrize("rig", found, ids=str)
 
 

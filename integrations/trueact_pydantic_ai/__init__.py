@@ -1,0 +1,11 @@
+"""Trueact for Pydantic AI: `trueact.instrument()`, or `TrueactCapability`."""
+
+from typing import TYPE_CHECKING
+
+from trueact._hooks.extras import lazy_names
+
+if TYPE_CHECKING:
+    from trueact_pydantic_ai._capability import TrueactCapability
+
+__all__ = ["TrueactCapability"]
+__getattr__ = lazy_names(__name__, "pydantic-ai", {"TrueactCapability": "_capability"})

@@ -1,0 +1,49 @@
+"""Tool calls, hooked after validation and before an exception becomes a retry prompt."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_ai import RunContext, ToolReturn
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+
+from trueact._hooks.dispatch import REPEAT, Request, dispatch_async
+from trueact._hooks.options import Options
+
+
+@dataclass
+class ProtectedToolset(WrapperToolset[Any]):
+    options: Options
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        request = Request(
+            name,
+            tool_args,
+            ctx.tool_call_id,
+            _function_of(tool),
+            tool.tool_def.parameters_json_schema,
+            tool.tool_def.description,
+        )
+        response = await dispatch_async(
+            request, lambda given: self.wrapped.call_tool(name, given, ctx, tool), self.options
+        )
+        if response.error is not None:
+            raise ToolFailed(response.error)  # Unlike `ModelRetry`, it cannot end the run.
+        return _as_repeat(response.value) if response.is_repeat else response.value
+
+
+def _function_of(tool: object) -> object:
+    while hasattr(tool, "source_tool"):
+        tool = tool.source_tool
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    return getattr(schema, "function", None)
+
+
+def _as_repeat(value: Any) -> Any:
+    if isinstance(value, ToolReturn):
+        return replace(value, return_value=_as_repeat(value.return_value))
+    if isinstance(value, str):
+        return f"{REPEAT}\n{value}"
+    return [REPEAT, *value] if isinstance(value, list) and value else [REPEAT, value]

@@ -1,0 +1,11 @@
+"""Trueact for Google's Agent Development Kit."""
+
+from typing import TYPE_CHECKING
+
+from trueact._hooks.extras import lazy_names
+
+if TYPE_CHECKING:
+    from trueact_adk._plugin import TrueactPlugin
+
+__all__ = ["TrueactPlugin"]
+__getattr__ = lazy_names(__name__, "adk", {"TrueactPlugin": "_plugin"})

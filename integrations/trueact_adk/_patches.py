@@ -1,3 +1,37 @@
+"""Where ADK is hooked.
+
+`instrument` and the plugin hook the same places, the plugin for the runners that have it and
+`instrument` for the rest. Callbacks would not do: none goes around a run or a tool, none fires
+when a run is cancelled, and an earlier plugin can cut them off.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
 from trueact._hooks.patching import Patch
 
-PATCHES: list[Patch] = []
+_PLUGINS = "google.adk.plugins.plugin_manager"
+
+
+def patches(for_plugin: bool) -> list[Patch]:
+    def hook(name: str) -> Callable[..., Any]:
+        def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+            from trueact_adk import _plugin, _runs
+
+            options = _plugin.options_for(getattr(instance, "plugin_manager", instance))
+            if (options is not None) != for_plugin:
+                return wrapped(*args, **kwargs)
+            return getattr(_runs, name)(wrapped, options, *args, **kwargs)
+
+        return wrapper
+
+    places = [
+        ("google.adk.runners", "Runner.run_async", "around_run"),
+        (_PLUGINS, "PluginManager.run_before_run_callback", "before_run"),
+        (_PLUGINS, "PluginManager.run_before_tool_callback", "before_tool"),
+        (_PLUGINS, "PluginManager.run_on_event_callback", "on_event"),
+    ]
+    return [Patch("google.adk", module, method, hook(name)) for module, method, name in places]
+
+
+PATCHES = patches(for_plugin=False)

@@ -1,0 +1,171 @@
+"""Carrying ADK's tool calls through Trueact.
+
+Each class of tool has its own `run_async`, so a class is hooked when a tool of it is first about
+to run. The hook acts only on the call that `expect` has announced.
+"""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import wrapt
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.function_tool import FunctionTool
+from google.adk.tools.tool_context import ToolContext
+from google.adk.utils._sync_runner import resolve_sync_callable_runner, use_sync_callable_runner
+from google.adk.workflow._errors import NodeInterruptedError
+
+from trueact._conventions import awaits_approval, error_key_fails
+from trueact._decorator import tool_of
+from trueact._hooks.dispatch import REPEAT, Request, Response, dispatch, dispatch_async
+from trueact._hooks.options import Options, in_force
+from trueact._runtimes import drive, on_thread
+
+_T = TypeVar("_T")
+_Invoke = Callable[[dict[str, Any]], Any]
+
+# These steer the agent through `tool_context`, which a replayed result would not do.
+_CONTROL_FLOW = frozenset({"transfer_to_agent", "exit_loop", "finish_task", "set_model_response"})
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    tool: BaseTool
+    context: ToolContext
+    options: Options | None
+    method: str
+
+
+class _Paused(NodeInterruptedError):
+    """Takes a placeholder past the ledger, for a tool whose context Trueact does not see."""
+
+    def __init__(self, placeholder: Any) -> None:
+        super().__init__()
+        self.placeholder = placeholder
+
+
+_expected: ContextVar[_Call | None] = ContextVar("trueact_adk_call", default=None)
+_hooked: set[tuple[type, str]] = set()
+_lock = threading.Lock()
+
+
+def expect(tool: BaseTool, context: ToolContext, options: Options | None) -> None:
+    """ADK is about to run this tool in this task, unless a callback or a confirmation stops it."""
+    if tool.name in _CONTROL_FLOW:
+        return
+    method = _innermost_method(tool)
+    owner = _owner(tool, method)
+    with _lock:
+        if (owner, method) not in _hooked:
+            wrapt.wrap_function_wrapper(owner, method, functools.partial(_hook, method))
+            _hooked.add((owner, method))
+    _expected.set(_Call(tool, context, options, method))
+
+
+def _innermost_method(tool: BaseTool) -> str:
+    """The one after ADK's checks of arguments and before it turns exceptions into results."""
+    if isinstance(tool, FunctionTool):
+        is_plain = _owner(tool, "run_async") is FunctionTool and not tool._spec.is_generator
+        if is_plain or tool_of(_function_of(tool)) is not None:
+            return "_invoke_callable"
+    elif any(base.__name__ == "BaseAuthenticatedTool" for base in type(tool).__mro__):  # MCP's.
+        return "_run_async_impl"
+    return "run_async"
+
+
+def _owner(tool: BaseTool, method: str) -> type:
+    return next(base for base in type(tool).__mro__ if method in vars(base))
+
+
+def _function_of(tool: FunctionTool) -> Any:
+    function = tool.func
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def _hook(method: str, wrapped: Any, tool: Any, args: Any, kwargs: Any) -> Any:
+    call = _expected.get()
+    if call is None or call.tool is not tool or call.method != method:
+        return wrapped(*args, **kwargs)
+    if method != "_invoke_callable":
+        return _carry(call, kwargs["args"], None, lambda given: wrapped(**kwargs | {"args": given}))
+    target, arguments = args
+    if target is not tool.func:  # The `require_confirmation` predicate.
+        return wrapped(*args, **kwargs)
+    injected = {name: arguments[name] for name in tool._ignore_params if name in arguments}
+    own = {name: value for name, value in arguments.items() if name not in injected}
+    return _carry(call, own, _function_of(tool), lambda given: wrapped(target, given | injected))
+
+
+async def _carry(call: _Call, arguments: dict[str, Any], function: Any, invoke: _Invoke) -> Any:
+    tool, is_verified = call.tool, tool_of(function) is not None
+    has_policy = not is_verified and in_force(call.options).policy_for(tool.name) is not None
+    request = Request(
+        tool.name, arguments, call.context.function_call_id, function, description=tool.description
+    )
+    if has_policy:
+        request = replace(request, schema=_schema(tool))
+
+    async def run(given: dict[str, Any]) -> Any:
+        result = await invoke(given)
+        if not is_verified and awaits_approval({"context": call.context}):
+            raise _Paused(result)
+        return result
+
+    def run_blocking() -> Response:
+        with use_sync_callable_runner(None):
+            return dispatch(request, lambda given: drive(run(given)), call.options)
+
+    try:
+        with _set(_expected, None), _set(error_key_fails, True):
+            # ADK runs a sync function on the event loop, where waiting would stop every session.
+            if (is_verified or has_policy) and function is not None and not _is_async(function):
+                return _for_model(await _off_the_loop(run_blocking))
+            return _for_model(await dispatch_async(request, run, call.options))
+    except _Paused as paused:
+        return paused.placeholder
+
+
+def _off_the_loop(work: Callable[[], Response]) -> Awaitable[Response]:
+    pool = resolve_sync_callable_runner()
+    return pool(work, {}) if pool is not None else asyncio.wrap_future(on_thread(work))
+
+
+def _is_async(function: Any) -> bool:
+    forms = (function, inspect.unwrap(function), type(function).__call__)
+    return any(map(inspect.iscoroutinefunction, forms))
+
+
+def _schema(tool: BaseTool) -> dict[str, Any]:
+    declaration = tool._get_declaration()
+    if declaration is None:
+        return {}
+    if declaration.parameters is not None:
+        return declaration.parameters.json_schema.model_dump(mode="json", exclude_none=True)
+    return declaration.parameters_json_schema or {}
+
+
+def _for_model(response: Response) -> Any:
+    if response.error is not None:
+        return {"error": response.error}
+    if not response.is_repeat:
+        return response.value
+    result = response.value if isinstance(response.value, dict) else {"result": response.value}
+    return {**result, "trueact_note": REPEAT}
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[_T], value: _T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # A dropped coroutine is closed in another context.
+            variable.reset(token)

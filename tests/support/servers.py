@@ -17,6 +17,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.flavours import eventually
+
 TOOLS = Path(__file__).parents[2] / ".tools" / "servers"
 _PATIENCE = 90
 
@@ -72,6 +74,153 @@ def mailpit():
         ),
     ):
         yield Mailpit(url, smtp)
+
+
+class Server:
+    """A server that can be killed and started again, on the same port and with the same data."""
+
+    def __init__(self, home, url, port, command, ready):
+        self.home, self.url, self.port = home, url, port
+        self._command, self._ready, self._running = command, ready, contextlib.ExitStack()
+
+    def start(self):
+        self.process = self._running.enter_context(
+            self.home.serve(*self._command, ready=self._ready)
+        )
+
+    def kill(self):
+        """SIGKILL it and its children, so that none can flush anything."""
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGSTOP)
+            children = self._children()
+            for child in children:
+                _signal(child, signal.SIGKILL)
+            while any(map(_is_running, children)):
+                time.sleep(0.01)
+        self._running.close()
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """Its sockets stay open, and nothing answers."""
+        self.process.send_signal(signal.SIGSTOP)
+        children = self._children()
+        try:
+            for child in children:
+                _signal(child, signal.SIGSTOP)
+            yield
+        finally:
+            for pid in (*children, self.process.pid):
+                _signal(pid, signal.SIGCONT)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def _children(self):
+        # PostgreSQL's each lead a process group of their own.
+        found = subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True)
+        return [int(pid) for pid in found.stdout.split()]
+
+
+@contextlib.contextmanager
+def postgres(*settings):
+    """Its superuser is `postgres`, with no password. Other roles need theirs."""
+    initdb, program = find("initdb"), find("postgres")
+    with workspace(unprivileged=True) as home:
+        (port,) = free_ports(1)
+        home.run(home.reachable(initdb), "data", "-U", "postgres", "-E", "UTF8", "--no-sync")
+        rules = "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+        home.write("data/pg_hba.conf", rules)
+        command = [home.reachable(program), "-D", "data", "-h", "127.0.0.1", "-p", str(port)]
+        # Shared memory of the other kinds would outlive SIGKILL.
+        own = ("unix_socket_directories=", "dynamic_shared_memory_type=mmap")
+        command += [f"--{setting}" for setting in (*own, *settings)]
+        url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+        with Server(home, url, port, command, lambda: _accepts_queries(url)) as server:
+            yield server
+            server.process.send_signal(signal.SIGQUIT)  # Lets it free its System V segment.
+            server.process.wait(_PATIENCE)
+
+
+@contextlib.contextmanager
+def pgbouncer(behind):
+    """A transaction pooler that gives each transaction the next of its three backends."""
+    program = find("pgbouncer")
+    with workspace(unprivileged=True) as home:
+        (port,) = free_ports(1)
+        home.write("users.txt", '"postgres" ""\n')
+        home.write(
+            "pgbouncer.ini",
+            f"[databases]\n* = host=127.0.0.1 port={behind.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = trust\nauth_file = users.txt\npool_mode = transaction\n"
+            "default_pool_size = 3\nserver_round_robin = 1\nmax_client_conn = 500\n",
+        )
+        url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+        command = [home.reachable(program), "pgbouncer.ini"]
+        with Server(home, url, port, command, lambda: _accepts_queries(url)) as server:
+            yield server
+
+
+@contextlib.contextmanager
+def valkey(*options):
+    """It syncs each write to disk, unless `options` say otherwise."""
+    program = find("valkey-server")
+    with workspace() as home:
+        port, bus = free_ports(2)
+        command = [program, "--bind", "127.0.0.1", "--port", str(port), "--cluster-port", str(bus)]
+        command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always", *options]
+        url = f"redis://127.0.0.1:{port}"
+        with Server(home, url, port, command, lambda: _has_loaded(port)) as server:
+            server.bus_port = bus
+            yield server
+
+
+@contextlib.contextmanager
+def valkey_cluster():
+    """Two nodes. The first has slot 0 and the second all the rest, so clients must find it."""
+    import redis
+
+    with valkey("--cluster-enabled", "yes") as first, valkey("--cluster-enabled", "yes") as second:
+        with redis.from_url(first.url) as one, redis.from_url(second.url) as other:
+            one.execute_command("CLUSTER", "ADDSLOTS", 0)
+            other.execute_command("CLUSTER", "ADDSLOTSRANGE", 1, 16383)
+            one.execute_command("CLUSTER", "MEET", "127.0.0.1", second.port, second.bus_port)
+            eventually(
+                lambda: all(each.cluster("INFO")["cluster_state"] == "ok" for each in (one, other)),
+                _PATIENCE,
+            )
+        yield first, second
+
+
+def _accepts_queries(url):
+    import psycopg
+
+    try:
+        with psycopg.connect(url) as connection:
+            return connection.execute("SELECT true").fetchone()
+    except psycopg.OperationalError:
+        return False
+
+
+def _has_loaded(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as probe:
+        probe.sendall(b"PING\r\n")
+        return probe.recv(64).startswith((b"+PONG", b"-NOAUTH"))
+    return False
+
+
+def _signal(pid, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def _is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return state.strip()[:1] not in (b"", b"Z")
 
 
 def find(name):

@@ -1,7 +1,9 @@
 """Choosing a ledger by URL."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from trueact._errors import ConfigError, suggest
@@ -10,7 +12,9 @@ from trueact.ledger._memory import MemoryLedger
 from trueact.ledger._sqlite import SQLiteLedger
 
 DEFAULT_URL = "sqlite:///.trueact/ledger.db"
-_SCHEMES = ("sqlite", "memory")
+_POSTGRES = ("postgresql", "postgres")
+_REDIS = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss"}
+_SCHEMES = ("sqlite", "memory", *_POSTGRES, *_REDIS)
 
 
 def open_ledger(url: str) -> Ledger:
@@ -22,14 +26,33 @@ def open_ledger(url: str) -> Ledger:
     if match is None:
         raise ConfigError(
             "The ledger must be a URL, such as sqlite:///relative/ledger.db,"
-            " sqlite:////absolute/ledger.db or memory://. Check TRUEACT_LEDGER."
+            " sqlite:////absolute/ledger.db, postgresql://host/database, redis://host or"
+            " memory://. Check TRUEACT_LEDGER."
         )
     scheme, rest = match[1].lower(), match[2]
     if scheme == "memory":
         return MemoryLedger()
     if scheme == "sqlite":
         return SQLiteLedger(_sqlite_path(rest))
+    if scheme in _POSTGRES:
+        with _needs_extra("postgres"):
+            from trueact.ledger._postgres import PostgresLedger
+        return PostgresLedger(f"postgresql://{rest}")
+    if scheme in _REDIS:
+        with _needs_extra("redis"):
+            from trueact.ledger._redis import RedisLedger
+        return RedisLedger(f"{_REDIS[scheme]}://{rest}")
     raise ConfigError(f"There is no ledger of kind {scheme!r}. {suggest(scheme, _SCHEMES)}")
+
+
+@contextlib.contextmanager
+def _needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(
+            f"This ledger needs the extra {extra!r}: pip install 'trueact[{extra}]'"
+        ) from error
 
 
 def _sqlite_path(rest: str) -> Path:

@@ -37,6 +37,7 @@ class Request:
     schema: Mapping[str, Any] = field(default_factory=dict)  # JSON Schema of `arguments`.
     description: str | None = None
     failed: Callable[[Any], object] | None = None  # Knows the framework's own error values.
+    target: str | None = None  # Tells apart tools of one name, such as those of two servers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,8 +125,9 @@ def _invocation(
     policy = in_force(options).policy_for(request.name)
     kind = Unprotected if policy is None else Observed if is_observing() else Enforced
     policy = policy or _WATCH_ONLY
-    update = {"name": request.name, "failed": policy.failed or request.failed}
+    update = {"name": request.name, "failed": _either(policy.failed, request.failed)}
     body.__doc__ = request.description
+    vars(body)["trueact_id"] = request.target
     tool = Tool(body, policy.model_copy(update=update))
     tool.is_closure = False  # The name is all that identifies a tool that the user does not own.
     properties = _properties(request)
@@ -141,6 +143,15 @@ def _invocation(
             )
     arguments = {**_defaults(request), **request.arguments}
     return kind(tool, functools.partial(body, **arguments), None, runtime)
+
+
+def _either(
+    users: Callable[[Any], object] | None, frameworks: Callable[[Any], object] | None
+) -> Callable[[Any], object] | None:
+    """A policy's `failed` adds to the framework's own error values, and never excuses one."""
+    if users is None or frameworks is None:
+        return users or frameworks
+    return lambda result: frameworks(result) or users(result)
 
 
 def _properties(request: Request) -> dict[str, Mapping[str, Any]]:

@@ -1,6 +1,29 @@
 """Instrumenting a program with no change to its code."""
 
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
 from trueact._hooks.patching import instrument, uninstrument
+
+_BOOT = str(Path(__file__).with_name("boot"))
+
+
+def instrumenting(environment: Mapping[str, str]) -> dict[str, str]:
+    """`environment`, changed so that each Python started in it calls `instrument_or_exit`."""
+    path = os.pathsep.join(filter(None, [_BOOT, environment.get("PYTHONPATH")]))
+    kept = {name: value for name, value in environment.items() if name != "_TRUEACT_STARTED"}
+    return kept | {"PYTHONPATH": path}
+
+
+def instrument_or_exit(advice: str = "") -> None:
+    """For start-up, where Python and OpenTelemetry would print an exception and carry on."""
+    try:
+        instrument()
+    except Exception as error:
+        print(f"trueact: {error} The program was not started.{advice}", file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 class Instrumentor:
@@ -10,7 +33,9 @@ class Instrumentor:
         return ()
 
     def instrument(self, **_: object) -> None:
-        instrument()
+        instrument_or_exit(
+            " To run it without Trueact's hooks, set OTEL_PYTHON_DISABLED_INSTRUMENTATIONS=trueact."
+        )
 
     def uninstrument(self, **_: object) -> None:
         uninstrument()

@@ -1,0 +1,11 @@
+"""Trueact for AutoGen. `trueact.instrument()` needs nothing from here."""
+
+from typing import TYPE_CHECKING
+
+from trueact._hooks.extras import lazy_names
+
+if TYPE_CHECKING:
+    from trueact_autogen._workbench import VerifiedWorkbench
+
+__all__ = ["VerifiedWorkbench"]
+__getattr__ = lazy_names(__name__, "autogen", {"VerifiedWorkbench": "_workbench"})

@@ -1,3 +1,33 @@
+"""Where `trueact.instrument()` hooks AutoGen, which has no middleware."""
+
+import importlib
+from typing import Any
+
 from trueact._hooks.patching import Patch
 
-PATCHES: list[Patch] = []
+_TOOLS, _AGENTS = "autogen_core.tools", "autogen_agentchat.agents"
+_TEAMS = "autogen_agentchat.teams"
+
+
+def _patch(module: str, attribute: str, home: str, hook: str) -> Patch:
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        # Imported at the first call, because it imports the framework.
+        found = getattr(importlib.import_module(f"trueact_autogen.{home}"), hook)
+        return found(wrapped, instance, *args, **kwargs)
+
+    return Patch(module.partition(".")[0], module, attribute, wrapper)
+
+
+PATCHES = [
+    _patch(_TOOLS, "BaseTool.run_json", "_tools", "run_json"),
+    _patch(_TOOLS, "StaticWorkbench.call_tool", "_tools", "call_tool"),
+    _patch(_AGENTS, "AssistantAgent._execute_tool_call", "_workbench", "execute_tool_call"),
+    _patch(_AGENTS, "BaseChatAgent.run", "_turns", "run"),
+    _patch(_AGENTS, "BaseChatAgent.run_stream", "_turns", "stream"),
+    _patch(_AGENTS, "AssistantAgent.on_messages_stream", "_turns", "stream"),
+    _patch(_AGENTS, "AssistantAgent.on_reset", "_turns", "forget"),
+    _patch(_AGENTS, "AssistantAgent.load_state", "_turns", "forget"),
+    _patch(_TEAMS, "BaseGroupChat.run_stream", "_turns", "stream"),
+    _patch(_TEAMS, "BaseGroupChat.reset", "_turns", "forget"),
+    _patch(_TEAMS, "BaseGroupChat.load_state", "_turns", "forget"),
+]

@@ -1,0 +1,36 @@
+"""Taking a team's run to its members, on a runtime whose tasks began before the run did."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+from autogen_core import MessageHandlerContext
+
+from trueact._hooks.turns import Turn, current_turn
+
+_running: dict[str, tuple[Turn | None, contextvars.Context]] = {}
+
+
+@contextlib.contextmanager
+def sharing_run(runner: object) -> Iterator[None]:
+    team: str | None = getattr(runner, "_team_id", None)
+    if team is None or team in _running:
+        yield
+        return
+    _running[team] = current_turn(), contextvars.copy_context()
+    try:
+        yield
+    finally:
+        del _running[team]
+
+
+def join_team() -> None:
+    """Nothing needs undoing: the runtime gives each message a task of its own."""
+    try:
+        turn, context = _running[MessageHandlerContext.agent_id().key]
+    except (RuntimeError, KeyError):  # Not inside a team.
+        return
+    if turn is not current_turn():
+        for variable, value in context.items():
+            if variable.name.startswith("trueact_"):
+                variable.set(value)

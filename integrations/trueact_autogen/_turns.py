@@ -1,0 +1,181 @@
+"""One run for each message to an agent or a team, and what is added to its answer."""
+
+import contextlib
+import functools
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from autogen_agentchat.agents import AssistantAgent, UserProxyAgent
+from autogen_agentchat.base import Response, TaskResult
+from autogen_agentchat.messages import (
+    BaseChatMessage,
+    BaseTextChatMessage,
+    ModelClientStreamingChunkEvent,
+    ThoughtEvent,
+)
+
+from trueact._hooks.options import Options, in_force
+from trueact._hooks.turns import Turn, current_turn
+from trueact_autogen._teams import join_team, sharing_run
+
+
+@dataclass(slots=True)
+class _Conversation:
+    """AutoGen has no ids, so these last as long as the agent or team holds its history."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    run: str | None = None
+    cut_off: list[str] | None = None  # The last message, if an exception ended its run.
+
+
+_conversations: weakref.WeakKeyDictionary[Any, _Conversation] = weakref.WeakKeyDictionary()
+_watched: weakref.WeakKeyDictionary[Any, Options] = weakref.WeakKeyDictionary()
+
+
+def watch(runner: Any, options: Options) -> None:
+    """Do for one agent or team what the patches do for all."""
+    if runner not in _watched:
+        hooks: dict[str, Any] = {"run": run, "run_stream": stream, "on_messages_stream": stream}
+        for name, hook in (
+            hooks | dict.fromkeys(("reset", "on_reset", "load_state"), forget)
+        ).items():
+            if hasattr(runner, name):
+                setattr(runner, name, functools.partial(hook, getattr(runner, name), runner))
+    _watched[runner] = options
+
+
+async def run(call: Any, runner: Any, /, **kwargs: Any) -> Any:
+    with _turn(runner, kwargs.get("task")) as turn, turn:
+        return (await _disclosed(turn, await call(**kwargs)))[0]
+
+
+async def stream(call: Any, runner: Any, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+    task = args[0] if args else kwargs.get("task", kwargs.get("messages"))
+    ending = None
+
+    def start() -> AsyncGenerator[Any, None]:
+        sharing.enter_context(sharing_run(runner))
+        return _disclosing(turn, call(*args, **kwargs), in_force(_options(runner)).disclose)
+
+    with _turn(runner, task) as turn, contextlib.ExitStack() as sharing:
+        events = turn.stream_async(start)
+        async with contextlib.aclosing(events):
+            async for event in events:
+                if isinstance(event, Response | TaskResult):
+                    ending = event
+                else:
+                    yield event
+    # After the run has ended, because AutoGen drops a stream unclosed once it has this.
+    if ending is not None:
+        yield ending
+
+
+async def forget(call: Any, runner: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Another history is another conversation, perhaps with another user."""
+    await call(*args, **kwargs)
+    _conversations.pop(runner, None)
+
+
+@contextlib.contextmanager
+def _turn(runner: Any, task: object) -> Iterator[Turn]:
+    join_team()
+    if current_turn() is not None:
+        yield Turn(None, None)
+        return
+    conversation = _conversations.setdefault(runner, _Conversation())
+    message = _texts(task)
+    # A user proxy brings in new messages with no task.
+    goes_on = not message and not any(isinstance(m, UserProxyAgent) for m in _members(runner))
+    is_retry = bool(message) and message == conversation.cut_off
+    if conversation.run is None or not (goes_on or is_retry):
+        conversation.run = uuid.uuid4().hex
+    conversation.cut_off = None
+    try:
+        yield Turn(conversation.run, conversation.id, runner.name, _options(runner))
+    except BaseException as error:
+        if not isinstance(error, GeneratorExit):
+            conversation.cut_off = message
+        raise
+
+
+async def _disclosing(
+    turn: Turn, events: AsyncGenerator[Any, None], may_disclose: bool
+) -> AsyncGenerator[Any, None]:
+    """Only the next event shows that a message was the last, so after a failure each waits."""
+    held: Any = None
+    chunk: ModelClientStreamingChunkEvent | None = None  # The last of the latest message.
+    try:
+        async for event in events:
+            if isinstance(event, Response | TaskResult):
+                event, added = await _disclosed(turn, event)
+                if added and chunk is not None:
+                    yield chunk.model_copy(update={"id": str(uuid.uuid4()), "content": added})
+                if added and held is not None and isinstance(event, TaskResult):
+                    held = _extended(held, added)
+            if held is not None:
+                yield held
+                held = chunk = None
+            if may_disclose and isinstance(event, BaseTextChatMessage) and _has_failure(turn):
+                held = event
+                continue
+            if not isinstance(event, ThoughtEvent):
+                chunk = event if isinstance(event, ModelClientStreamingChunkEvent) else None
+            yield event
+    except Exception:
+        if held is not None:
+            yield held
+        raise
+    finally:
+        await events.aclose()
+
+
+async def _disclosed(turn: Turn, ending: Response | TaskResult) -> tuple[Any, str]:
+    """The ending with the notice in its last message, and the text that was added."""
+    messages = [ending.chat_message] if isinstance(ending, Response) else ending.messages
+    if not messages or not isinstance(messages[-1], BaseTextChatMessage):
+        return ending, ""
+    if not (added := await turn.disclosure_async(messages[-1].content)):
+        return ending, ""
+    answer = _extended(messages[-1], added)
+    if isinstance(ending, Response):
+        return replace(ending, chat_message=answer), added
+    return ending.model_copy(update={"messages": [*messages[:-1], answer]}), added
+
+
+def _extended(message: BaseTextChatMessage, added: str) -> BaseTextChatMessage:
+    return message.model_copy(update={"content": message.content + added})
+
+
+def _has_failure(turn: Turn) -> bool:
+    return turn.run is not None and turn.run.outcome == "silent"
+
+
+def _texts(task: object) -> list[str]:
+    parts = task if isinstance(task, Sequence) and not isinstance(task, str) else [task]
+    return [
+        part.to_model_text() if isinstance(part, BaseChatMessage) else str(part)
+        for part in parts
+        if part is not None
+    ]
+
+
+def _members(runner: Any) -> Iterator[Any]:
+    yield runner
+    for participant in getattr(runner, "_participants", ()):
+        yield from _members(participant)
+
+
+def _options(runner: Any) -> Options | None:
+    """Those that it is watched with, or else those of a native workbench that words answers."""
+    native = (
+        options
+        for member in _members(runner)
+        if isinstance(member, AssistantAgent)
+        for workbench in member._workbench
+        if (options := getattr(workbench, "_trueact_options", None))
+        and (options.disclose or options.judge)
+    )
+    return _watched.get(runner) or next(native, None)

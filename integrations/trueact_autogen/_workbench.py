@@ -1,0 +1,175 @@
+"""The native form, which `instrument` also puts around every agent's workbenches."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from autogen_agentchat.base import ChatAgent, Team
+from autogen_core import CancellationToken
+from autogen_core.tools import (
+    BaseTool,
+    FunctionTool,
+    StaticStreamWorkbench,
+    StaticWorkbench,
+    TextResultContent,
+    ToolResult,
+    ToolSchema,
+    Workbench,
+)
+
+from trueact import ConfigError, Policy
+from trueact._hooks.dispatch import REPEAT, Request, dispatch_async
+from trueact._hooks.options import Judge, Options
+from trueact._hooks.turns import current_turn
+from trueact._telemetry.logs import log
+from trueact_autogen import _turns
+from trueact_autogen._teams import join_team
+from trueact_autogen._tools import guarding
+
+_Runner = TypeVar("_Runner", bound=ChatAgent | Team)
+
+
+# `AssistantAgent` passes on a tool's events only from this very base class.
+class VerifiedWorkbench(StaticStreamWorkbench):
+    """Trueact around a list of tools and functions, or around any other workbench.
+
+    The options are those of `trueact.instrument`. A workbench sees only tool calls, so pass the
+    agent or team through `watch` for runs, `disclose` and `judge`.
+    """
+
+    def __init__(
+        self,
+        tools: Workbench | Sequence[BaseTool[Any, Any] | Callable[..., Any]],
+        *,
+        policies: Mapping[str, Policy] | None = None,
+        disclose: bool = False,
+        judge: Judge | None = None,
+    ) -> None:
+        super().__init__([])
+        self._inner = tools if isinstance(tools, Workbench) else _workbench_of(tools)
+        self._trueact_options = Options({} if policies is None else policies, disclose, judge)
+
+    def watch(self, runner: _Runner) -> _Runner:
+        """Open a run for each message to this agent or team, which is returned."""
+        if not isinstance(runner, ChatAgent | Team):
+            raise ConfigError(f"watch takes an agent or a team, not a {type(runner).__name__}.")
+        _turns.watch(runner, self._trueact_options)
+        return runner
+
+    async def call_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        cancellation_token: CancellationToken | None = None,
+        call_id: str | None = None,
+    ) -> ToolResult:
+        inner, request = self._inner, _by_keyword(name, arguments, cancellation_token, call_id)
+        if (stand_in := self._prepare(name)) is not None:
+            return await type(inner).call_tool(stand_in, **request)
+        return await self._call_opaque(request)
+
+    async def call_tool_stream(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        cancellation_token: CancellationToken | None = None,
+        call_id: str | None = None,
+    ) -> AsyncGenerator[Any, None]:
+        inner, request = self._inner, _by_keyword(name, arguments, cancellation_token, call_id)
+        if isinstance(inner, StaticStreamWorkbench) and (stand_in := self._prepare(name)):
+            async for event in type(inner).call_tool_stream(stand_in, **request):
+                yield event
+        else:
+            yield await self.call_tool(**request)
+
+    async def list_tools(self) -> list[ToolSchema]:
+        return await self._inner.list_tools()
+
+    async def start(self) -> None:
+        await self._inner.start()
+
+    async def stop(self) -> None:
+        await self._inner.stop()
+
+    async def reset(self) -> None:
+        await self._inner.reset()
+
+    async def save_state(self) -> Mapping[str, Any]:
+        return await self._inner.save_state()
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        await self._inner.load_state(state)
+
+    def _to_config(self) -> NoReturn:
+        raise ConfigError(
+            "A VerifiedWorkbench cannot be dumped: its tools would be loaded again without their"
+            " decorators and policies. Build it in code."
+        )
+
+    def _prepare(self, name: str) -> Any:
+        join_team()
+        options = self._trueact_options
+        if (options.disclose or options.judge) and current_turn() is None:
+            advice = "disclose and judge need workbench.watch(agent) or trueact.instrument()."
+            log("error", "trueact.wrong_use", tool=name, problem=advice)
+        is_static = isinstance(self._inner, StaticWorkbench)
+        return guarding(self._inner, name, options) if is_static else None
+
+    async def _call_opaque(self, request: dict[str, Any]) -> ToolResult:
+        """Through a workbench that shows only schemas and results, as one for MCP does."""
+        name = request["name"]
+        schema = next((each for each in await self.list_tools() if each["name"] == name), None)
+        if schema is None:
+            return await self._inner.call_tool(**request)
+        originals: dict[str, ToolResult] = {}
+
+        async def invoke(arguments: dict[str, Any]) -> ToolResult | str:
+            result = await self._inner.call_tool(**request | {"arguments": arguments})
+            if result.is_error:
+                return result
+            originals[text := result.to_text()] = result
+            return text  # What the model reads is what is checked, stored and open to chaos.
+
+        asked = Request(
+            name,
+            request["arguments"] or {},
+            request["call_id"],
+            schema=schema.get("parameters", {}),
+            description=schema.get("description"),
+        )
+        try:
+            response = await dispatch_async(asked, invoke, self._trueact_options)
+        except Exception as error:  # `AssistantAgent` hangs if a workbench raises.
+            return _result(name, self._format_errors(error), is_error=True)
+        if response.error is not None:
+            return _result(name, response.error, is_error=True)
+        if isinstance(response.value, ToolResult):
+            return response.value
+        text = str(response.value)
+        if response.is_repeat:
+            return _result(name, f"{REPEAT}\n{text}")
+        return originals.get(text) or _result(name, text)
+
+
+def execute_tool_call(call: Any, _: object, /, *, workbench: Any, **kwargs: Any) -> Any:
+    verified = [w if isinstance(w, VerifiedWorkbench) else VerifiedWorkbench(w) for w in workbench]
+    return call(workbench=verified, **kwargs)
+
+
+def _workbench_of(tools: object) -> Workbench:
+    if not isinstance(tools, Sequence) or not all(
+        isinstance(tool, BaseTool) or callable(tool) for tool in tools
+    ):
+        raise ConfigError("VerifiedWorkbench takes a workbench, or a list of tools and functions.")
+    built = [t if isinstance(t, BaseTool) else FunctionTool(t, t.__doc__ or "") for t in tools]
+    names = [tool.name for tool in built]
+    if len(set(names)) < len(names):
+        raise ConfigError(f"Each tool needs a name of its own, and these are {names}.")
+    return StaticStreamWorkbench(built)
+
+
+def _by_keyword(name: str, arguments: object, token: object, call_id: object) -> dict[str, Any]:
+    return {"name": name, "arguments": arguments, "cancellation_token": token, "call_id": call_id}
+
+
+def _result(name: str, text: str, is_error: bool = False) -> ToolResult:
+    return ToolResult(name=name, result=[TextResultContent(content=text)], is_error=is_error)

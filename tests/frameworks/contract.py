@@ -40,6 +40,7 @@ class Agent(ABC):
     # Which it has of "approval", "conversation" (an id of its own) and "sub_agent".
     abilities: frozenset[str]
     has_native_form = True
+    refuses_a_reused_call_id = False  # By ending the run, with or without Trueact.
 
     @abstractmethod
     def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):

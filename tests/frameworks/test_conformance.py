@@ -109,7 +109,7 @@ def shipping(warehouse):
 
 
 def insist(rig, *tools, use=CHARGE, **settings):
-    """The model asks twice. A bare tool's error may end the run, and then the caller tries again."""
+    """The model asks twice. A bare tool's error may end the run, and the caller tries again."""
     with contextlib.suppress(*[Exception] * rig.is_bare):
         return rig.agent(*tools, **settings).ask("Pay.", [[use], [use], "Done."])
     return rig.agent(*tools, **settings).ask("Pay.", [[use], "Done."])
@@ -283,7 +283,14 @@ def test_a_sub_agents_calls_belong_to_the_users_message(rig, telemetry):
 def test_different_calls_with_one_id_both_run(rig):
     bank = Bank()
     script = [[replace(CHARGE, id="call_0")], [replace(OTHER_CHARGE, id="call_0")], "Done."]
-    rig.agent(rig.verified()(charging(bank))).ask("Pay.", script)
+    charge = rig.verified()(charging(bank))
+    agent = rig.agent(charge)
+    if agent.refuses_a_reused_call_id:  # So the two calls share a run but not a message.
+        with rig.run("job"):
+            for step in script[:2]:
+                rig.agent(charge).ask("Pay.", [step, "Done."])
+    else:
+        agent.ask("Pay.", script)
     assert [each.order for each in bank.charges] == ["a", "b"]
 
 

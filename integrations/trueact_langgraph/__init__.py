@@ -1,0 +1,15 @@
+"""Trueact for LangGraph and LangChain agents, in place of `trueact.instrument()`."""
+
+from typing import TYPE_CHECKING
+
+from trueact._hooks.extras import lazy_names
+
+if TYPE_CHECKING:
+    from trueact_langgraph._middleware import TrueactMiddleware
+    from trueact_langgraph._tool_node import tool_wrappers
+
+__all__ = ["TrueactMiddleware", "tool_wrappers"]
+
+__getattr__ = lazy_names(
+    __name__, "langgraph", {"TrueactMiddleware": "_middleware", "tool_wrappers": "_tool_node"}
+)

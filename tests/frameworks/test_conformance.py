@@ -250,7 +250,9 @@ def test_a_resumed_run_repeats_nothing_and_runs_the_approved_call(rig, telemetry
     assert agent.approve([[CHARGE], "Done."]).answer == "Done."
     assert (len(bank.charges), len(warehouse.charges)) == (2 if rig.is_bare else 1, 1)
     if not rig.is_bare:
-        assert outcomes(run_spans(telemetry)) == [None, "success"]
+        # A native form that is not told of the pause keeps one span open across it.
+        allowed = [[None, "success"], *[["success"]] * (rig.form == "native")]
+        assert outcomes(run_spans(telemetry)) in allowed
         assert len(set(values(run_spans(telemetry), "trueact.run.id"))) == 1
 
 

@@ -1,0 +1,56 @@
+"""Reading and amending LangChain's messages."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langgraph.types import Command
+
+from trueact._hooks.dispatch import REPEAT
+
+_Message = TypeVar("_Message", bound=BaseMessage)
+
+
+def messages_in(state: Any) -> list[Any]:
+    if isinstance(state, Mapping):
+        state = state.get("messages")
+    messages = getattr(state, "messages", state)
+    return messages if isinstance(messages, list) else []
+
+
+def final_answer(state: Any) -> AIMessage | None:
+    """The message that the user reads, if a finished graph has one."""
+    if isinstance(state, Mapping) and state.get("structured_response") is not None:
+        return None
+    last = (messages_in(state) or [None])[-1]
+    return last if isinstance(last, AIMessage) and not last.tool_calls else None
+
+
+def extended(message: _Message, text: str) -> _Message:
+    content = message.content
+    more = (
+        content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
+    )
+    return message.model_copy(update={"content": more})
+
+
+def as_repeat(result: Any, call_id: str) -> Any:
+    """A stored result, with its own tool message marked and addressed to the new call."""
+    if isinstance(result, ToolMessage):
+        # With its old id, it would replace the first message in the history.
+        marked = extended(result, f"\n\n{REPEAT}")
+        return marked.model_copy(update={"tool_call_id": call_id, "id": None})
+    if isinstance(result, Command):
+        return replace(result, update=as_repeat(result.update, call_id))
+    if isinstance(result, dict) and result.get("role", result.get("type")) == "tool":
+        fields = {name: value for name, value in result.items() if name not in ("role", "type")}
+        return as_repeat(ToolMessage(**fields), call_id)
+    if isinstance(result, dict):
+        return {name: as_repeat(value, call_id) for name, value in result.items()}
+    if isinstance(result, list):
+        # Only the last: a hand-off passes on the whole history, with other calls' messages.
+        for at in reversed(range(len(result))):
+            if (changed := as_repeat(result[at], call_id)) != result[at]:
+                return [*result[:at], changed, *result[at + 1 :]]
+    return result

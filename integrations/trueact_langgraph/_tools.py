@@ -1,0 +1,101 @@
+"""Hooking a tool after its arguments are validated and before its result becomes a message."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.tools.base import BaseTool, _format_output, get_all_basemodel_annotations
+
+from trueact._conventions import is_injected
+from trueact._decorator import tool_of
+from trueact._errors import TrueactError
+from trueact._hooks.dispatch import Request, Response, dispatch, dispatch_async
+from trueact._hooks.options import Options
+from trueact_langgraph._messages import as_repeat
+
+
+def guarded(tool: BaseTool, call_id: str | None, options: Options | None = None) -> BaseTool:
+    """A copy of the tool for one call. The work is still done by the original, on its own state."""
+    if "_is_guarded" in vars(tool):
+        return tool
+
+    @functools.wraps(tool._run)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = _ToolCall(tool, call_id, tool._run, getattr(tool, "func", None), args, kwargs)
+        if call.is_left_alone:
+            return tool._run(*args, **kwargs)
+        return call.result(dispatch(call.request, call.invoke, options))
+
+    @functools.wraps(tool._arun)
+    async def run_async(*args: Any, **kwargs: Any) -> Any:
+        call = _ToolCall(tool, call_id, tool._arun, getattr(tool, "coroutine", None), args, kwargs)
+        if call.is_left_alone:
+            return await tool._arun(*args, **kwargs)
+        return call.result(await dispatch_async(call.request, call.invoke, options))
+
+    copy = tool.model_copy()
+    vars(copy).update(_is_guarded=True, _run=run)
+    # Otherwise LangChain takes `_run` to a thread, and all waiting happens there.
+    if getattr(tool, "coroutine", type(tool)._arun is not BaseTool._arun):
+        vars(copy).update(_arun=run_async)
+    return copy
+
+
+class _ToolCall:
+    def __init__(
+        self,
+        tool: BaseTool,
+        call_id: str | None,
+        method: Callable[..., Any],
+        function: Callable[..., Any] | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._tool, self._method = tool, method
+        function = function or method
+        # With no call id the caller is code and not a model, and should get the decorator's errors.
+        self.is_left_alone = call_id is None and tool_of(function) is not None
+        properties: dict[str, Any] = {}
+        with contextlib.suppress(Exception):  # A tool that no model sees may have no JSON Schema.
+            properties = tool.args
+        self._positional = [*properties, "tool_input"][: len(args)]
+        hidden = _injected_names(tool, method, function)
+        self._injected = {name: value for name, value in kwargs.items() if name in hidden}
+        arguments = dict(zip(self._positional, args, strict=True))
+        arguments.update((name, value) for name, value in kwargs.items() if name not in hidden)
+        schema = {"properties": properties}
+        self.request = Request(tool.name, arguments, call_id, function, schema, tool.description)
+
+    def invoke(self, arguments: dict[str, Any]) -> Any:
+        named = {name: value for name, value in arguments.items() if name not in self._positional}
+        args = [arguments[name] for name in self._positional]
+        return self._method(*args, **named, **self._injected)
+
+    def result(self, response: Response) -> Any:
+        name, call_id = self._tool.name, self.request.call_id
+        has_artifact = self._tool.response_format == "content_and_artifact"
+        content, artifact = response.value, None
+        if has_artifact and isinstance(content, tuple):  # A stand-in for a lost result is not one.
+            content, artifact = content
+        if response.error is not None:
+            if call_id is None:
+                raise TrueactError(response.error)
+            content = ToolMessage(response.error, name=name, tool_call_id=call_id, status="error")
+        elif response.is_repeat and call_id is not None:
+            content = _format_output(content, artifact, call_id, name, "success")
+            content = as_repeat(content, call_id)
+        return (content, artifact) if has_artifact else content
+
+
+def _injected_names(tool: BaseTool, *functions: Callable[..., Any]) -> set[str]:
+    annotations: list[tuple[str, Any]] = []
+    if isinstance(tool.args_schema, type):
+        annotations += get_all_basemodel_annotations(tool.args_schema).items()
+    for function in functions:
+        with contextlib.suppress(ValueError):  # A built-in may have no signature.
+            parameters = inspect.signature(function).parameters.values()
+            annotations += [(each.name, each.annotation) for each in parameters]
+    return {name for name, annotation in annotations if is_injected(name, annotation)}

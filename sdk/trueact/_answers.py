@@ -1,6 +1,6 @@
 """What the caller gets for each outcome: words for the model, and a note for the developer."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from trueact._commands import Answer, Outcome, Why
 from trueact._errors import (
@@ -77,7 +77,7 @@ _FAILURES: dict[Answer, tuple[type[TrueactError], str, str]] = {
     ),
     Answer.RIVAL_INSTANCE: (
         ConfigError,
-        "{tool} was not run: another live object or closure made the same call, and the ledger"
+        "{tool} was not run: another object or closure made the same call, and the ledger"
         " cannot tell them apart. Give each a `trueact_id` attribute that names its account or"
         " target, or give each closure its own name=...",
         "",
@@ -100,6 +100,10 @@ _DOUBTS: dict[Why | None, tuple[str, str]] = {
         "Set settle=... to the longest that this write takes to show, so that absence is final.",
     ),
     Why.UNREADABLE: ("the check could not tell", "See why the postcondition gave no answer."),
+    Why.OLDER_TWIN: (
+        "it failed earlier, and the matching effect that exists may not be its own",
+        "A postcondition that finds current().key and returns Applied(result) can tell.",
+    ),
     Why.DEADLINE: (
         "time ran out before a check could tell",
         "Retry(deadline=...) must leave room for settle.",
@@ -134,13 +138,8 @@ def failure(tool: Tool, outcome: Outcome) -> TrueactError:
     return error
 
 
-def stand_in(tool: Tool, reference: str) -> Any:
-    """The answer for a call that worked but whose result is lost. It may be a `ResultLost`."""
+def result_lost(tool: Tool, reference: str) -> ResultLost:
     text = f"{tool.label} succeeded, but its result is not available. Do not repeat it."
-    if tool.stand_in == "none":
-        return None
-    if tool.stand_in == "notice":
-        return f"{text} Reference: {reference}"
     note = (
         "A postcondition that returns Applied(result) recovers a lost reply. A result is replayed"
         " only if it is plain data, and to another conversation only under run(tenant=...)."

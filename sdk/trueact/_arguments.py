@@ -32,7 +32,8 @@ class Arguments:
             self.values |= self.values.pop(next(reversed(tool.signature.parameters)))
         first = next(iter(tool.names), None)
         self._is_bound = is_bound
-        self._receiver_name = first if is_bound or first in ("self", "cls") else None
+        is_unbound = first in ("self", "cls") and not isinstance(self.values[first], _SCALARS)
+        self._receiver_name = first if is_bound or is_unbound else None
         self.receiver = instance if is_bound else self.values.get(self._receiver_name or "")
         self._frozen: dict[str, Any] = {}
         self.stored: dict[str, str] = {}
@@ -106,8 +107,12 @@ class Arguments:
         return values
 
     def were_changed(self) -> bool:
-        """Whether an attempt has modified its arguments in place."""
-        return any(self.values[name] != frozen for name, frozen in self._frozen.items())
+        """Whether the caller or an attempt has modified an argument in place since entry."""
+        try:
+            pairs = [(self.values[name], frozen) for name, frozen in self._frozen.items()]
+            return any(now != then and canonical(now) != canonical(then) for now, then in pairs)
+        except Unencodable:
+            return True
 
     def rebind(self, function: Callable[..., Any], values: dict[str, Any]) -> Callable[[], Any]:
         """A call of `function`, the tool as its caller saw it, with `values` for arguments."""
@@ -160,7 +165,7 @@ class Arguments:
             return form
         with contextlib.suppress(Unencodable):
             coerced = canonical(self._coerce(name, value))
-            # A model's default may be fresh each time, as an id or a timestamp is.
+            # A dataclass's default may be fresh each time, as an id or a timestamp is.
             if coerced == form or coerced == canonical(self._coerce(name, value)):
                 return coerced
         return form

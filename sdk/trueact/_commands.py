@@ -59,6 +59,7 @@ class Attempt:
     passes: bool = False  # A framework's control flow: hand it on at once.
     overdue: bool = False  # Still running on its thread, past `Retry.timeout`.
     stepped: bool = False
+    open_steps: bool = False  # An inner call is still running, or ended unresolved.
 
 
 class Seen(StrEnum):
@@ -98,6 +99,7 @@ class Why(Enum):
     NO_POSTCONDITION = auto()
     NO_SETTLE = auto()
     UNREADABLE = auto()
+    OLDER_TWIN = auto()
     DEADLINE = auto()
     STILL_RUNNING = auto()
     EXHAUSTED = auto()

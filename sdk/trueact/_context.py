@@ -10,8 +10,9 @@ from itertools import count
 from typing import Any
 
 from trueact._call import Call
-from trueact._errors import ConfigError
+from trueact._errors import ConfigError, ResultLost
 from trueact._record import Record
+from trueact._run import Run, active_run
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,33 +26,51 @@ class Current:
 
 
 @dataclass(slots=True, eq=False)
+class Steps:
+    """What a call's inner calls have done, over all of its attempts."""
+
+    had_effect: bool = False
+    open: set[str] = field(default_factory=set)  # Ids of those running or left unresolved.
+    absent_error: BaseException | None = None  # From the last one, if that was proven absent.
+    notices: list[ResultLost] = field(default_factory=list)  # Handed out in place of results.
+
+
+@dataclass(slots=True, eq=False)
 class Frame:
     """One execution of a tool's body, or of one of its callbacks."""
 
     record: Record
     describe: Callable[[], Current]
     outer: "Frame | None"
-    on_step: Callable[[bool, BaseException | None], None]  # Whether it may have had an effect.
+    steps: Steps
+    run: Run | None = field(default_factory=active_run)
     is_check: bool = False  # A callback that only reads. Calls made from it are not steps.
     is_recorded: bool = True
     follower: Record | None = None
     between_steps: Callable[[], None] | None = None
     is_open: bool = True
+    has_returned: bool = False
     steps_done: int = 0
-    _places: set[tuple[str, int]] = field(default_factory=set)
+    _places: dict[tuple[str, int], Run | None] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def take_place(self, step: str) -> int:
-        """This step's position among identical ones."""
+    def take_place(self, step: str, run: Run | None) -> int:
+        """This step's position among identical ones.
+
+        Those of a run that the body opened, as for a sub-agent, are repeats and share a place.
+        """
         with self._lock:
-            place = next(n for n in count() if (step, n) not in self._places)
-            self._places.add((step, place))
+            for place in count():
+                holder = self._places.get((step, place), self)
+                if holder is self or (holder is run and run is not self.run):
+                    break
+            self._places[step, place] = run
             return place
 
     def give_back(self, step: str, place: int) -> None:
         """After a failure, the next identical step is a repeat of it and not another one."""
         with self._lock:
-            self._places.discard((step, place))
+            self._places.pop((step, place), None)
 
     def lineage(self) -> "Iterator[Frame]":
         frame: Frame | None = self
@@ -88,9 +107,14 @@ def current() -> Current:
 
 
 def open_frame() -> Frame | None:
-    """The enclosing call, unless this is a task that has outlived it."""
+    """The enclosing call, unless this is a task that has outlived it.
+
+    A task left behind by a failed attempt still makes that call's steps, as its retry will.
+    """
     frame = _frame.get()
-    return frame if frame is not None and frame.is_open else None
+    if frame is None or frame.is_open:
+        return frame
+    return None if frame.has_returned or frame.run is not active_run() else frame
 
 
 @contextlib.contextmanager
@@ -98,6 +122,7 @@ def entered(frame: Frame) -> Iterator[None]:
     token = _frame.set(frame)
     try:
         yield
+        frame.has_returned = True
     finally:
         frame.is_open = False
         with contextlib.suppress(ValueError):  # A dropped coroutine is closed in another context.

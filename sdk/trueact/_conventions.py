@@ -17,6 +17,7 @@ _PAUSES = frozenset(
         "pydantic_ai.SkipToolExecution",
         "agent_framework.MiddlewareTermination",
         "mcp.UrlElicitationRequiredError",
+        "trueact_mcp.InputNeeded",
     }
 )
 _INJECTED_TYPES = frozenset(
@@ -42,7 +43,7 @@ _INJECTED_TYPES = frozenset(
 _INJECTED_WORDS = re.compile(
     r"\b(ToolRuntime|Injected\w+|RunnableConfig|ToolContext|RunContext(Wrapper)?)\b"
 )
-_INJECTED_NAMES = frozenset({"cancellation_token", "tool_context", "run_manager", "callbacks"})
+_INJECTED_NAMES = frozenset({"cancellation_token", "tool_context", "run_manager"})
 
 # To ADK, a result with a truthy "error" is a failure. Its integration sets this around a call.
 error_key_fails: ContextVar[bool] = ContextVar("trueact_error_key_fails", default=False)
@@ -78,6 +79,8 @@ def reports_failure(result: object) -> bool:
             return True
         succeeded = result.get("ok"), result.get("success")
         return any(flag is False for flag in succeeded) or result.get("isError") is True
+    if "mcp_types.InputRequiredResult" in lineage(type(result)):
+        return True  # It only asks the client a question, so it must never be replayed.
     if "langchain_core.ToolMessage" in lineage(type(result)):
         return getattr(result, "status", None) == "error"
     return getattr(result, "is_error", None) is True or getattr(result, "isError", None) is True

@@ -11,6 +11,8 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
+from pydantic import BaseModel
+
 from trueact._values import MAX_DEPTH, Unencodable, fields_of, is_huge, is_secret, is_textual
 
 _to_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
@@ -42,8 +44,9 @@ def canonical(value: Any, depth: int = 0) -> Any:
     if is_secret(value):
         return canonical(value.get_secret_value(), depth)
     if (fields := fields_of(value)) is not None:
+        chosen = {name: field for name, field in fields.items() if not _is_generated(value, name)}
         # A generic model's name lists its parameters, modules and all.
-        return {"object": [type(value).__name__.partition("[")[0], canonical(fields, depth)]}
+        return {"object": [type(value).__name__.partition("[")[0], canonical(chosen, depth)]}
     if isinstance(value, list | tuple | deque | range):
         return [canonical(item, depth) for item in value]
     if isinstance(value, Mapping):
@@ -52,6 +55,16 @@ def canonical(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Set):
         return {"set": sorted((canonical(item, depth) for item in value), key=_to_json)}
     return _canonical_scalar(value)
+
+
+def _is_generated(model: object, name: str) -> bool:
+    """An id or timestamp that the model made up for itself, and would not make again."""
+    if not isinstance(model, BaseModel) or name in model.model_fields_set:
+        return False
+    field = type(model).model_fields.get(name)
+    if field is None or field.default_factory is None:
+        return False
+    return isinstance(vars(model).get(name), str | int | float | date | uuid.UUID)
 
 
 def _canonical_scalar(value: object) -> Any:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from trueact import _answers
 from trueact._call import Call
 from trueact._commands import Answer, Intent, Outcome
+from trueact._context import Steps
 from trueact._driver import Driver
-from trueact._errors import ResultLost
 from trueact._identity import identify, unrecorded
 from trueact._invocation import Delivery, Invocation
 from trueact._record import State
@@ -31,6 +31,8 @@ class Enforced(Invocation):
             if frame is not None and frame.steps_done and frame.between_steps is not None:
                 frame.between_steps()
             self._identity = identify(tool, self._arguments, self._run, frame, settings())
+            if frame is not None and not frame.is_check:
+                self._join(frame.steps, self._identity.intent.draft.id)
         intent = self._identity.intent
         intent.draft.trace_id = self._trace.trace_id
         saboteur = self._enlist_chaos(intent)
@@ -46,6 +48,12 @@ class Enforced(Invocation):
         self._report(self._describe(outcome, delivery), delivery)
         return delivery
 
+    def _join(self, steps: Steps, call_id: str) -> None:
+        for lost in steps.notices:
+            if str(lost) in str(self._arguments.forms):
+                raise lost  # This step was given a notice where it needs the real result.
+        steps.open.add(call_id)
+
     def _delivery(self, outcome: Outcome, intent: Intent) -> Delivery:
         tool, record = self._tool, outcome.record
         if outcome.answer is Answer.AS_ATTEMPTED:
@@ -55,7 +63,8 @@ class Enforced(Invocation):
             return Delivery(error=_answers.failure(tool, outcome))
         # With no tenant, a business key is all that two strangers need to have in common.
         strangers = record.conversation != intent.draft.conversation and record.tenant is None
-        if not (intent.business and strangers):
+        is_own_step = record.parent is not None and record.parent == intent.draft.parent
+        if is_own_step or not (intent.business and strangers):
             if outcome.result is not None:
                 return Delivery(outcome.result.value)
             if record.result is not None:
@@ -63,8 +72,12 @@ class Enforced(Invocation):
                     return Delivery(decode(record.result, tool.annotations.get("return")))
                 except Unencodable as problem:
                     self._trace.unreplayable(str(problem))
-        stand_in = _answers.stand_in(tool, record.id)
-        return Delivery(error=stand_in) if isinstance(stand_in, ResultLost) else Delivery(stand_in)
+        lost = _answers.result_lost(tool, record.id)
+        if tool.stand_in != "notice":
+            return Delivery(error=lost if tool.stand_in == "error" else None)
+        if self._frame is not None:
+            self._frame.steps.notices.append(lost)
+        return Delivery(str(lost))
 
     def _describe(self, outcome: Outcome, delivery: Delivery) -> Call:
         record, state = outcome.record, outcome.record.state
@@ -74,8 +87,6 @@ class Enforced(Invocation):
             state = State.IN_DOUBT
         elif outcome.answer is Answer.AS_ATTEMPTED and self._tool.policy.kind == "read":
             state = State.FAILED
-        elif state is State.FAILED and record.stepped:
-            state = State.PARTIAL
 
         if outcome.answer is Answer.RESULT:
             call = self._call("success", state, None)
@@ -90,7 +101,10 @@ class Enforced(Invocation):
         frame, identity = self._frame, self._identity
         if frame is not None and identity is not None and self._performer.is_recorded:
             if not frame.is_check:
-                frame.on_step(call.effect != "absent", delivery.error)
+                frame.steps.had_effect |= call.effect != "absent"
+                frame.steps.absent_error = delivery.error if call.effect == "absent" else None
+                if call.effect in ("applied", "unverified", "absent"):
+                    frame.steps.open.discard(identity.intent.draft.id)
             if call.outcome in ("success", "silent"):
                 frame.steps_done += 1
             elif identity.place is not None:

@@ -13,7 +13,7 @@ from trueact._context import Frame, model_call_id
 from trueact._digest import canonical, digest
 from trueact._errors import ConfigError
 from trueact._record import Record
-from trueact._run import Run
+from trueact._run import Run, is_any_tenant_active
 from trueact._settings import Settings
 from trueact._telemetry.logs import log_once
 from trueact._tool import Tool
@@ -53,10 +53,17 @@ def identify(
     subject = digest("subject", owner, what)
     outer = frame if frame is not None and not frame.is_check else None
     place = twin = None
+    if run is None and is_any_tenant_active():
+        log_once(
+            "trueact.no_tenant",
+            tool=tool.label,
+            advice="Called with no run while a tenant's run is open. On another thread, use"
+            " contextvars.copy_context().run, or tenants will share this tool's records.",
+        )
     if tool.scope == "tenant":
         call_id = digest("tenant", subject)
     elif outer is not None and not tool.is_business and tool.scope == "run":
-        place = outer.take_place(subject)
+        place = outer.take_place(subject, run)
         call_id = digest("step", subject, outer.record.steps, place)
     elif run is not None:
         call_id = digest(tool.scope, subject, conversation, run.id if tool.scope == "run" else None)
@@ -84,7 +91,7 @@ def identify(
         tenant=tenant,
         conversation=conversation,
         run=run.id if run else None,
-        instance=_names.token_for(instance) if is_anonymous else None,
+        instance=_names.signature(instance) if is_anonymous else None,
         receiver=None if trueact_id is None else encode_or_none(trueact_id),
         parent=outer.record.id if outer is not None and is_step else None,
         fingerprint=fingerprint,
@@ -108,7 +115,8 @@ def identify(
         bar=digest("bar", owner, conversation, run.id) if run and can_duplicate else None,
         switch=switch_for(settings.namespace, tool.name),
         follower=outer.follower if outer is not None else None,
-        is_rival=functools.partial(_names.is_rival, instance=instance),
+        # Steps are kept apart by their places, and a retry may well build its objects anew.
+        is_rival=lambda other: place is None and _names.clashes(other, instance),
     )
     _refuse_reentry(tool, draft, frame)
     return Identity(intent, subject, place)

@@ -11,11 +11,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from trueact._digest import digest
 from trueact._errors import ConfigError
 from trueact._forking import in_child
 from trueact._tool import Tool
 
 _PROCESS = uuid.uuid4().hex[:12]
+_SALT = uuid.uuid4().hex  # Never stored, since the values may be secrets.
 _SCALARS = (str, bytes, int, float)
 
 _functions: dict[str, weakref.WeakSet[Callable[..., Any]]] = {}
@@ -66,6 +68,26 @@ def token_for(instance: object) -> str:
             token = _tokens[id(instance)] = os.urandom(12).hex()
             _instances[token] = instance
         return token
+
+
+def signature(instance: object) -> str:
+    """Its token, and a digest of the plain values that it holds, which outlasts the object."""
+    values: list[object] = []
+    with contextlib.suppress(TypeError, ValueError):  # No attributes, or an empty cell.
+        if inspect.isfunction(instance):
+            values = [cell.cell_contents for cell in inspect.unwrap(instance).__closure__ or ()]
+        else:
+            values = list(vars(instance).values())
+    plain = [str(value) for value in values if type(value) in (str, int, uuid.UUID)]
+    return f"{token_for(instance)}#{_PROCESS}#{digest(_SALT, plain)[:16]}"
+
+
+def clashes(theirs: str, instance: object) -> bool:
+    """Whether the object with that signature may have stood for another target than this one."""
+    token, _, held = theirs.partition("#")
+    own_token, _, own_held = signature(instance).partition("#")
+    is_unlike = token != own_token and held.startswith(_PROCESS) and held != own_held
+    return is_unlike or is_rival(token, instance)
 
 
 def is_rival(token: str, instance: object) -> bool:

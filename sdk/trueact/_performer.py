@@ -27,7 +27,7 @@ from trueact._commands import (
     Shown,
     Value,
 )
-from trueact._context import Current, Frame, entered
+from trueact._context import Current, Frame, Steps, entered
 from trueact._conventions import awaits_approval, is_pause, reports_failure
 from trueact._errors import ConfigError, ResultLost
 from trueact._record import Ending, Record
@@ -70,8 +70,7 @@ class Performer:
         self._trace = trace
         self._outer = outer
         self._outside = outside
-        self._stepped = False
-        self._absent_step: BaseException | None = None
+        self._steps = Steps()
         self._overdue: futures.Future[Attempt] | None = None
         self._began = time.time()
 
@@ -90,7 +89,7 @@ class Performer:
             case Join(seconds):
                 assert self._overdue is not None
                 ended = futures.wait([self._overdue], seconds).done
-                return replace(self._overdue.result(), stepped=self._stepped) if ended else None
+                return self._with_steps(self._overdue.result()) if ended else None
             case Shown(seconds, near_settle):
                 self._trace.shown(seconds, near_settle)
             case Late(state, resent):
@@ -154,9 +153,14 @@ class Performer:
         except TimeoutError as timeout:
             self._overdue = timeout.future if isinstance(timeout, Overdue) else None
             error = TimeoutError(f"{self._tool.label} took longer than {self.timeout:g} s")
-            attempt = replace(self._classify(error), overdue=self._overdue is not None)
-        if self._stepped:
-            attempt = replace(attempt, stepped=True)
+            attempt = Attempt(
+                Ending.AMBIGUOUS,
+                error=error,
+                label="TimeoutError",
+                retryable=True,
+                overdue=self._overdue is not None,
+            )
+        attempt = self._with_steps(attempt)
         if command.repair:
             self.repairs += 1
         else:
@@ -193,7 +197,7 @@ class Performer:
         call: Callable[[], Any] = self._body
         if repair is not None:
             call = repair.bind(arguments.snapshot(record.arguments))
-        elif record.arguments != arguments.stored or (self.attempts and arguments.were_changed()):
+        elif record.arguments != arguments.stored or arguments.were_changed():
             call = arguments.rebind(self._body.func, arguments.snapshot(record.arguments))
 
         async def job() -> Any:
@@ -219,12 +223,15 @@ class Performer:
         if ambiguous:
             pause = _failures.retry_after(error)
             attempt = replace(attempt, ending=Ending.AMBIGUOUS, retryable=True, retry_after=pause)
+        elif not all(isinstance(link, Exception) or is_pause(link) for link in links):
+            # It was cut off, and its clean-up raised this in place of the cancellation.
+            return replace(attempt, ending=Ending.CUT_OFF)
         declared = any(self._matches(matcher, error) for matcher in policy.no_effect)
         if declared and not _failures.follows_a_maybe(error, outside):
             return replace(attempt, ending=Ending.NO_EFFECT, rejected=True)
         if ambiguous:
             # The step has proved this absent, and a tool of steps has no other writes to doubt.
-            is_settled = policy.kind == "idempotent" and error is self._absent_step
+            is_settled = policy.kind == "idempotent" and error is self._steps.absent_error
             return replace(attempt, ending=Ending.NO_EFFECT) if is_settled else attempt
         if _failures.is_slip(error):
             return replace(attempt, ending=Ending.SLIP)
@@ -284,12 +291,14 @@ class Performer:
             is_recorded=self.is_recorded,
             follower=follower,
             between_steps=self.saboteur.between_steps if self.saboteur is not None else None,
-            on_step=self._note_step,
+            steps=self._steps,
         )
 
-    def _note_step(self, had_effect: bool, error: BaseException | None) -> None:
-        self._stepped |= had_effect
-        self._absent_step = None if had_effect else error
+    def _with_steps(self, attempt: Attempt) -> Attempt:
+        steps = self._steps
+        if not (steps.had_effect or steps.open):
+            return attempt
+        return replace(attempt, stepped=True, open_steps=bool(steps.open))
 
 
 def as_returned(tool: Tool, text: str) -> Any:

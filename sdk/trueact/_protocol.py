@@ -50,7 +50,6 @@ _COMPLETION_PATIENCE = 60.0
 _NEAR_SETTLE = 0.7
 
 _DONE = (State.APPLIED, State.UNVERIFIED)
-_WITHOUT_EFFECT = (State.FAILED, State.ABSENT, State.SUSPENDED)
 
 
 class _Overtaken(Exception):
@@ -81,6 +80,11 @@ def _yields_to_sender(found: Record, sent: Record) -> bool:
     """Whether the maker of `sent`'s attempt still knows more than the ledger does."""
     settled = (*_DONE, State.CONFLICT, State.ADOPTED)
     return found.last_send == sent.last_send and found.state not in settled
+
+
+def _had_no_effect(record: Record) -> bool:
+    stopped_early = record.state in (State.FAILED, State.SUSPENDED) and not record.stepped
+    return stopped_early or record.state is State.ABSENT
 
 
 def _doubling(first: float, most: float) -> Iterator[float]:
@@ -201,10 +205,14 @@ class Machine:
             if found.alias is None:
                 if found.instance and self._intent.is_rival(found.instance):
                     return Outcome(Answer.RIVAL_INSTANCE, found)
-                if found.fingerprint != draft.fingerprint and found.state not in _WITHOUT_EFFECT:
+                if found.fingerprint != draft.fingerprint and not _had_no_effect(found):
                     return Outcome(Answer.KEY_CONFLICT, found)
                 if found.owner == self._me or not found.is_live(seen.now):
                     return (yield from self._repeat(found))
+                if found.learned and found.checked and self._rules.kind != "idempotent":
+                    # Its attempt is overdue, but its effect has been seen.
+                    seen_done = replace(found, state=State.APPLIED)
+                    return Outcome(Answer.RESULT, seen_done, replayed=True)
                 if self.now >= self._deadline:
                     return Outcome(Answer.IN_DOUBT, found, Why.STILL_RUNNING)
                 yield Sleep(min(next(pauses), self._deadline - self.now))
@@ -217,11 +225,13 @@ class Machine:
     def _repeat(self, found: Record) -> Flow[Outcome]:
         self.record = replace(found)
         reruns = self._rules.kind == "idempotent"
-        if reruns and found.stepped and (found.state in _DONE or found.generation):
+        was_whole = reruns and found.stepped and (found.state in _DONE or found.generation)
+        # A later step may use up an earlier one, so only the whole can be said to be undone.
+        if was_whole and (yield from self._look()).seen in (Seen.ABSENT, Seen.PARTIAL):
             self._follower = yield from self._find_follower(found)
         if found.state in _DONE:
             # Steps expire and a business key does not, so its steps must not be run again.
-            if reruns and not (found.stepped and self._intent.business):
+            if reruns and not (found.stepped and found.learned and self._intent.business):
                 self._renew(same_key=found.stepped)
             elif found.state is State.UNVERIFIED and self._can_check():
                 return (yield from self._check_again(found))
@@ -244,6 +254,8 @@ class Machine:
 
     def _replay(self, found: Record) -> Flow[Outcome]:
         told = replace(found, learned=True, call_ids=self._call_ids(found))
+        if not found.learned:
+            told.writer = self._me  # So that `abandon` takes it back if the caller is cut off.
         if told != found:
             yield Write(told)  # If this is lost, the worst that follows is one more replay.
         return Outcome(Answer.RESULT, found, replayed=True)
@@ -417,9 +429,10 @@ class Machine:
                 return attempt
             reading = yield from self._look()
         if reading.seen is Seen.HOLDS:
-            self.record.learned = True
+            self.record.learned = self.record.checked = True
+            self._keep(self._result or reading.result)
             done = replace(self.record, state=State.APPLIED)
-            told = Outcome(Answer.RESULT, done, result=self._result or reading.result)
+            told = Outcome(Answer.RESULT, done, result=self._result)
         else:
             self._bar_rewording()
             told = self._outcome(Answer.IN_DOUBT, Why.STILL_RUNNING)
@@ -530,6 +543,8 @@ class Machine:
     def _conclude_from_one_read(self, may_retry: bool = True) -> Flow[Outcome | None]:
         """For when sending is safe anyway: only a read that says more than "absent" matters."""
         reading = yield from self._look()
+        if self._may_be_older_twin(reading):
+            return None
         if reading.seen is Seen.PARTIAL and self._rules.kind == "keyed":
             self.record.partial = True
             return (yield from self._conclude(*(yield from self._watch())))
@@ -581,6 +596,13 @@ class Machine:
         while True:
             began = self.now
             reading = yield from self._look()
+            if self._may_be_older_twin(reading):
+                # After a plain rejection, sending again only fetches the same error.
+                return (
+                    (Reading(Seen.ABSENT), None)
+                    if record.rejected
+                    else (Reading(Seen.UNKNOWN), Why.OLDER_TWIN)
+                )
             if reading.seen is Seen.HOLDS and self._has_sent:
                 near = settle is not None and missed_at > _NEAR_SETTLE * settle
                 yield Shown(began - self._ended, near)
@@ -602,6 +624,18 @@ class Machine:
                 return reading, Why.NO_SETTLE if settle is None and not unreadable else Why.DEADLINE
             until = final_from if began < final_from else self._deadline
             yield Sleep(max(0.0, min(next(pauses), min(until, self._deadline) - self.now)))
+
+    def _may_be_older_twin(self, reading: Reading) -> bool:
+        """Whether this is a bare `True` after an own error, which may be about that very twin."""
+        record = self.record
+        is_bare = reading.seen is Seen.HOLDS and reading.result is None
+        if not is_bare or record.doubt or record.partial or record.checked:
+            return False
+        since = [
+            e.detail for e in record.history if e.at >= (record.ended_at or 0) and e.kind == "check"
+        ]
+        appeared_since = Seen.ABSENT in since and not self._rules.has_before
+        return record.ending is Ending.ERROR and (bool(record.rejected) or not appeared_since)
 
     def _look(self) -> Flow[Reading]:
         if not self._can_check():
@@ -634,7 +668,8 @@ class Machine:
             # After a slip, or with steps done, "it failed" is not the whole truth.
             hides_effect = record.ending is Ending.SLIP or record.stepped
             no_effect = state in (State.ABSENT, State.FAILED) and not hides_effect
-            record.learned = state in _DONE or no_effect
+            has_open_steps = self._attempt is not None and self._attempt.open_steps
+            record.learned = (state in _DONE and not has_open_steps) or no_effect
         self._let_go()
         outcome = self._outcome(answer, why, reading.detail if reading else "")
         give_up = self.now + _COMPLETION_PATIENCE
@@ -684,10 +719,10 @@ class Machine:
     def _let_go(self) -> None:
         record = self.record
         record.owner, record.writer = None, self._me
+        if record.state is State.FAILED and record.stepped:
+            record.state = State.PARTIAL
         if record.state is State.IN_DOUBT and record.ending not in (Ending.RETURNED, Ending.SLIP):
             self._bar_rewording()
-        if record.permanent and record.stepped:  # A business key's half-done steps must stay.
-            record.retention = self._intent.draft.retention if record.state in _DONE else None
 
     def _bar_rewording(self) -> None:
         record, bar = self.record, self._intent.bar

@@ -23,6 +23,7 @@ _FATES = {
 }
 
 _active: ContextVar["Run | None"] = ContextVar("trueact_run", default=None)
+_with_tenants: set["Run"] = set()
 
 
 class Run:
@@ -73,6 +74,8 @@ class Run:
         if self.tenant is None and self._enclosing is not None:
             self.tenant = self._enclosing.tenant
         self._token = _active.set(self)
+        if self.tenant is not None:
+            _with_tenants.add(self)
         self._trace.start()
         return self
 
@@ -84,6 +87,7 @@ class Run:
     ) -> None:
         assert self._token is not None
         self._ending = error
+        _with_tenants.discard(self)
         # A generator that holds a run may be closed out of order, or from another task. Some
         # context then still has this run, and must look past it.
         self._is_stray = True
@@ -175,6 +179,10 @@ def active_run() -> Run | None:
     while found is not None and found._is_stray:
         found = found._enclosing
     return found
+
+
+def is_any_tenant_active() -> bool:
+    return bool(_with_tenants)
 
 
 def _words(failures: Iterable[Call]) -> str:

@@ -333,6 +333,31 @@ class TestOwnError:
         with pytest.raises(Declined):
             Bank(Declined()).tool(flavour, postcondition=lambda: True, settle=SETTLE)("a")
 
+    def test_a_repeat_does_not_believe_that_true_either(self, flavour):
+        bank = Bank(Declined())
+        charge = bank.tool(flavour, postcondition=lambda: True, settle=SETTLE)
+        for error in (Declined, InDoubt):
+            with pytest.raises(error):
+                charge("a")
+        assert len(bank.requests) == 1
+
+    def test_after_a_plain_rejection_the_repeat_gets_the_error_again(self, flavour):
+        class Taken(Exception):
+            status_code = 422
+
+        charge = Bank(Taken(), Taken()).tool(flavour, postcondition=lambda: True, settle=SETTLE)
+        for _ in range(2):
+            with pytest.raises(Taken):
+                charge("a")
+
+    def test_a_true_that_came_only_later_is_believed(self, flavour):
+        bank = Bank(("after", Declined()), lag=600)
+        charge = bank.tool(flavour, postcondition=bank.exists, settle=30)
+        with pytest.raises(Declined):
+            charge("a")
+        bank.charges[0].shows_at = 0
+        assert "succeeded" in charge("a")
+
     def test_is_not_retried_and_costs_one_read(self, flavour):
         error = Declined()
         bank = Bank(error)
@@ -576,6 +601,7 @@ class TestKinds:
         for _ in range(2):
             with pytest.raises(InDoubt):
                 charge("a")
+            time.sleep(0.05)
         assert len(bank.requests) == 1
 
     def test_keyed_keeps_its_doubt_through_a_later_own_error(self, flavour):
@@ -610,6 +636,21 @@ class TestCutOff:
         assert (run.calls[0].outcome, run.calls[0].effect) == ("aborted", "unknown")
         assert len(stored(State.IN_DOUBT)) == 1
         assert charge("a") == "receipt-1"
+        assert len(bank.charges) == 1
+
+    def test_a_clean_up_that_raises_does_not_hide_the_doubt(self, flavour, run):
+        bank = Bank(("after", KeyboardInterrupt()))
+
+        @flavour.verified()
+        def charge(order):
+            try:
+                bank.charge(order)
+            finally:
+                raise Declined
+
+        for _ in range(2):
+            with pytest.raises(InDoubt):
+                charge("a")
         assert len(bank.charges) == 1
 
     def test_cancellation(self):
@@ -703,8 +744,16 @@ class TestTimeout:
     def test_the_caller_goes_once_the_effect_shows(self):
         bank, release = Bank(), threading.Event()
         charge = self.hanging(bank, release, writes_first=True, postcondition=bank.find)
-        assert charge("a") == "receipt-1"
+        assert charge("a") == charge("a") == "receipt-1"
         release.set()
+
+    def test_no_effect_does_not_cover_it(self):
+        @trueact.verified(no_effect=TimeoutError, retry=Retry(timeout=0.01))
+        async def slow():
+            await asyncio.sleep(30)
+
+        with pytest.raises(InDoubt):
+            asyncio.run(slow())
 
     def test_an_async_attempt_is_cancelled_and_verified(self):
         bank = Bank()

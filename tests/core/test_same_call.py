@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import uuid4
@@ -181,7 +182,7 @@ class TestArguments:
             got.append(ticket)
 
         send({"title": "x"})
-        send({"title": "x"})
+        send(Ticket(title="x"))
         assert len(got) == 1
 
     def test_defaults_are_filled_in_and_a_new_one_changes_nothing(self, flavour, run):
@@ -208,6 +209,29 @@ class TestArguments:
             return bank.charge(order)
 
         assert charge("a", {"step": 1}, object()) == charge("a", {"step": 2}, object())
+
+    def test_a_name_alone_does_not_make_one_special(self, flavour, run):
+        @flavour.verified()
+        def subscribe(cls: str, callbacks: list[str]):
+            return [cls, *callbacks]
+
+        for cls, url in ["ax", "ay", "by"]:
+            assert subscribe(cls, [url]) == [cls, url]
+
+    def test_are_sent_as_they_were_on_entry(self, run):
+        @trueact.verified
+        async def send(message):
+            return message["to"]
+
+        async def main():
+            message, sends = {}, []
+            for to in "abc":
+                message["to"] = to
+                sends.append(asyncio.create_task(send(message)))
+                await asyncio.sleep(0)
+            return await asyncio.gather(*sends)
+
+        assert asyncio.run(main()) == list("abc")
 
     def test_ignored_ones_are_left_out(self, flavour, run):
         charge = Bank().tool(flavour, key=Key(ignore="memo"))
@@ -248,6 +272,16 @@ class TestInstances:
         bank = Bank()
         results = [Account(bank).call(flavour) for _ in range(2)]
         assert results == ["receipt-1", "receipt-1"]
+
+    def test_unless_that_one_held_other_values(self, flavour):
+        def pay(region):
+            account = Account(Bank())
+            account.region = region
+            return account.call(flavour)
+
+        pay("eu")
+        with pytest.raises(ConfigError, match="trueact_id"):
+            pay("us")
 
     def test_closures_over_different_things_are_an_error(self, flavour):
         one, other = Bank().tool(flavour), Bank().tool(flavour)
@@ -384,6 +418,13 @@ def test_conversation_scope(flavour):
 def test_an_inner_run_keeps_the_tenant():
     with trueact.run(tenant=7), trueact.run() as inner:
         assert inner.tenant == "7"
+
+
+def test_a_thread_that_lost_its_tenant_is_warned(flavour, caplog):
+    charge = Bank().tool(flavour, key="order", name=f"charge-{uuid4()}")
+    with trueact.run(tenant="acme"), ThreadPoolExecutor() as pool:
+        pool.submit(charge, "a").result()
+    assert "trueact.no_tenant" in caplog.text
 
 
 class TestAdoption:

@@ -1,12 +1,13 @@
 """Tools made of inner verified calls."""
 
+import asyncio
 import contextlib
 
 import pytest
 
 import trueact
 from tests.support.bank import Bank, Declined
-from trueact import ConfigError, InDoubt, PartlyApplied, Retry, Unknown, current
+from trueact import ConfigError, InDoubt, KeyConflict, PartlyApplied, Retry, Unknown, current
 
 
 def orders(bank):
@@ -158,7 +159,9 @@ def test_an_outer_business_key_replays_without_entering(flavour):
 
 def test_undone_steps_run_again(flavour, run):
     bank = Bank()
-    checkout = two_steps(flavour, bank.checked_tool(flavour))
+    checkout = two_steps(
+        flavour, bank.checked_tool(flavour), postcondition=lambda: len(bank.charges) == 2
+    )
 
     @flavour.verified(postcondition=lambda: True)
     def cancel():
@@ -195,3 +198,133 @@ def test_recursion_with_other_arguments_is_fine(flavour, run):
         return n and n + await count_down.step(n - 1)
 
     assert count_down(3) == 6
+
+
+def test_a_step_that_a_later_one_used_up_is_not_undone(flavour, run):
+    holds, captures = Bank(), Bank()
+    hold, capture = holds.checked_tool(flavour), captures.tool(flavour, name="capture")
+
+    @flavour.verified(kind="idempotent")
+    async def checkout():
+        await capture.step(await hold.step("a"))
+        holds.refund("a")
+
+    checkout()
+    Bank().checked_tool(flavour, name="mail")("b")
+    checkout()
+    assert len(captures.charges) == 1
+
+
+def test_a_half_done_business_key_refuses_other_arguments(flavour):
+    bank = Bank()
+    charge = bank.tool(flavour)
+
+    @flavour.verified(kind="idempotent", key="order")
+    async def checkout(order, amount):
+        await charge.step(order, amount)
+        raise Declined
+
+    with pytest.raises(Declined):
+        checkout("a", 10)
+    with pytest.raises(KeyConflict):
+        checkout("a", 12)
+    assert len(bank.charges) == 1
+
+
+def test_catching_a_steps_doubt_does_not_lose_it(flavour):
+    bank = Bank("lost_reply")
+    charge = bank.tool(flavour)
+
+    @flavour.verified(kind="idempotent")
+    async def checkout():
+        with contextlib.suppress(InDoubt):
+            await charge.step("a")
+
+    for _ in range(2):
+        with trueact.run(conversation="chat"):
+            checkout()
+    assert len(bank.charges) == 1
+
+
+@pytest.mark.parametrize("error", [ConnectionError(), Declined()])
+@pytest.mark.parametrize("starts_late", [True, False])
+def test_a_step_left_behind_by_a_failed_attempt_is_still_its_step(error, starts_late):
+    bank, fail = Bank(), failing_once(error)
+
+    @trueact.verified
+    async def charge(order):
+        await asyncio.sleep(0.1)
+        bank.charge(order)
+
+    async def pay():
+        await asyncio.sleep(0.05 if starts_late else 0)
+        await charge("a")
+
+    async def check_stock():
+        await asyncio.sleep(0.01)
+        fail()
+
+    @trueact.verified(kind="idempotent")
+    async def checkout():
+        await asyncio.gather(pay(), check_stock())
+
+    async def main():
+        async with trueact.run("first", conversation="chat"):
+            with contextlib.suppress(Declined):
+                return await checkout()
+        async with trueact.run("first" if starts_late else "second", conversation="chat"):
+            return await checkout()
+
+    asyncio.run(main())
+    assert len(bank.charges) == 1
+
+
+def test_a_notice_is_never_sent_on_as_data(flavour, run):
+    accounts, mails = Bank("lost_reply"), Bank()
+    create = accounts.tool(flavour, postcondition=accounts.exists)
+    welcome = mails.tool(flavour, name="welcome")
+
+    @flavour.verified(kind="idempotent")
+    async def sign_up(uses_result):
+        account = await create.step("ann")
+        await welcome.step(f"account {account}" if uses_result else "ann")
+
+    with pytest.raises(PartlyApplied, match="result was lost"):
+        sign_up(True)
+    accounts.script.append("lost_reply")
+    sign_up(False)
+    assert orders(mails) == ["ann"]
+
+
+def test_a_run_opened_in_a_tool_deduplicates_within_itself(flavour, run):
+    bank = Bank()
+    charge = bank.tool(flavour)
+
+    @flavour.verified(kind="idempotent")
+    async def delegate():
+        for _ in range(2):
+            with trueact.run():
+                await charge.step("a")
+                await charge.step("a")
+
+    delegate()
+    delegate()
+    assert len(bank.charges) == 2
+
+
+def test_a_retry_may_build_its_objects_anew(run):
+    bank, drop = Bank(), failing_once(ConnectionError())
+
+    class Client:
+        @trueact.verified
+        def charge(self, order):
+            return bank.charge(order)
+
+    @trueact.verified(kind="idempotent")
+    def checkout():
+        client = Client()
+        receipt = client.charge("a")
+        drop()
+        return receipt
+
+    assert checkout() == "receipt-1"

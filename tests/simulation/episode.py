@@ -70,6 +70,7 @@ class Episode:
             needs_reply=pick.random() < 0.5,
         )
         self.recovers_results = pick.random() < 0.5
+        self.recovers_results |= "hidden_write" in self.enabled  # Or it may be an older twin.
         if not checked:
             self.enabled -= {"no_op", "half"}
         if not checked or self.rules.settle is None or self.identity == "several runs":

@@ -1,0 +1,11 @@
+"""Trueact for MCP clients and servers."""
+
+from typing import TYPE_CHECKING
+
+from trueact._hooks.extras import lazy_names
+
+if TYPE_CHECKING:
+    from trueact_mcp._protect import protect
+
+__all__ = ["protect"]
+__getattr__ = lazy_names(__name__, "mcp", {"protect": "_protect"})

@@ -38,6 +38,7 @@ _AMBIGUOUS = (
     "openai.APIResponseValidationError",
     "stripe.APIError",
     "smtplib.SMTPConnectError",
+    "trueact_mcp.ServerInDoubt",
 )
 # A mistake in the address, though these derive from transport errors.
 _BAD_ADDRESSES = ("http.InvalidURL", "httpx.UnsupportedProtocol", "httpcore.UnsupportedProtocol")
@@ -81,6 +82,8 @@ _THROTTLED = re.compile(r'throttl|requestlimitexceeded|throughputexceeded|"rate_
 # The provider has seen this key before, so an earlier request did arrive.
 _KEY_SEEN = re.compile(r"idempoten|conflictexception|transactioninprogress")
 _AMBIGUOUS_SQLSTATES = ("08", "57P", "40003")
+# Closed, timed out (408 in mcp 1), and what mcp makes of an HTTP error or an unreadable reply.
+_AMBIGUOUS_MCP_CODES = (-32000, -32001, 408, -32600, -32603, -32700)
 _AMBIGUOUS_GRPC_CODES = {
     *("UNAVAILABLE", "DEADLINE_EXCEEDED", "UNKNOWN", "RESOURCE_EXHAUSTED"),
     *("INTERNAL", "ABORTED", "CANCELLED", "DATA_LOSS"),
@@ -101,6 +104,11 @@ def is_ambiguous(error: BaseException) -> bool:
         if sqlstate := attribute(error, "sqlstate") or attribute(error, "pgcode"):
             return str(sqlstate).startswith(_AMBIGUOUS_SQLSTATES)
         return is_a(error, "psycopg.OperationalError")
+    if is_a(error, "mcp.MCPError", "mcp.McpError"):
+        is_refused = is_a(error, "mcp.SessionNotFoundError")
+        return not is_refused and attribute(error, "error.code") in _AMBIGUOUS_MCP_CODES
+    if isinstance(error, RuntimeError) and _rejects_an_mcp_result(error):
+        return True
     if isinstance(error, ValidationError):
         return any(problem["type"] == "json_invalid" for problem in error.errors())
     if is_a(error, "smtplib.SMTPDataError"):
@@ -128,6 +136,12 @@ def proves_no_effect(error: BaseException, depth: int = 0) -> bool:
         return True
     inner = wrapped(error) if is_a(error, *_WRAPPERS) and depth < _MAX_WRAPPERS else []
     return bool(inner) and proves_no_effect(inner[0], depth + 1)
+
+
+def _rejects_an_mcp_result(error: BaseException) -> bool:
+    """The tool ran, and its result does not fit its output schema."""
+    raisers = [frame.f_code.co_name for client, frame in frames(error) if client == "mcp"]
+    return any(name.endswith("validate_tool_result") for name in raisers)
 
 
 def _has_transport_name(error: BaseException) -> bool:

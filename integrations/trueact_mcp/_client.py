@@ -1,0 +1,150 @@
+"""Sending a tool call, with mcp 1 or mcp 2."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import anyio
+from mcp import types
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from trueact._context import Frame, dispatching, open_frame
+from trueact._digest import digest, provider_key
+from trueact._errors import TrueactError
+from trueact._hooks.dispatch import Request, Response, dispatch_async
+from trueact._hooks.options import Options, in_force
+from trueact._policy import Policy
+from trueact._run import active_run
+from trueact._settings import is_observing
+from trueact_mcp import _results
+from trueact_mcp._results import DOUBTS, KEY, InputNeeded, ServerInDoubt
+
+_schemas: WeakKeyDictionary[object, dict[str, Any]] = WeakKeyDictionary()
+
+
+async def send(
+    call_tool: Any,
+    session: Any,
+    options: Options | None,
+    name: str,
+    arguments: dict[str, Any] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`ClientSession.call_tool`, through Trueact."""
+    takes_meta = "meta" in kwargs or "meta" in inspect.signature(call_tool).parameters
+    last: Any = None
+
+    async def attempt(given: dict[str, Any]) -> Any:
+        nonlocal last
+        last = None
+        with _key(name, given) as key:
+            meta: dict[str, Any] = {KEY: key} if key else {}
+            TraceContextTextMapPropagator().inject(meta)
+            meta |= kwargs.get("meta") or {}
+            extra = {"meta": meta} if meta and takes_meta else {}
+            last = await call_tool(name, given or arguments, *args, **kwargs | extra)
+            if _results.asks_for_input(last):
+                raise InputNeeded(last)
+            if _results.effect_of(last) in DOUBTS:
+                raise ServerInDoubt(f"The server says that {name} may have taken effect.")
+        if _results.effect_of(last) == "applied":  # Only its result was lost.
+            return _results.text_result(_results.text_of(last))
+        return last
+
+    policy, outer = in_force(options).policy_for(name), _frameworks_name_for(name)
+    try:
+        if _is_anothers_call(name, outer, policy):
+            return await attempt(arguments or {})
+        timeout = args[0] if args else kwargs.get("read_timeout_seconds")
+        request = Request(
+            name,
+            arguments or {},
+            schema=await _schema(session, name, timeout) if policy else {},
+            failed=_results.is_error,
+            target=f"mcp:{getattr(getattr(session, 'server_info', None), 'name', '')}",
+        )
+        token = dispatching.set(None)  # A framework's hook that lacks the policy must not hide it.
+        try:
+            response = await dispatch_async(request, attempt, options)
+        finally:
+            with contextlib.suppress(ValueError):
+                dispatching.reset(token)
+    except InputNeeded:
+        return last
+    except ServerInDoubt:
+        if _sending_frame() is not None and not is_observing():
+            raise  # Returned, it would be a plain failure to the enclosing protected call.
+        return last
+    if response.error is not None and (outer or _sending_frame()):
+        raise TrueactError(response.error)
+    return _answer(response, last)
+
+
+def _answer(response: Response, last: Any) -> Any:
+    if response.error is not None:
+        has_doubt = _results.effect_of(last) in DOUBTS
+        servers_words = f"\nThe server said: {_results.text_of(last)}" if has_doubt else ""
+        return _results.text_result(response.error + servers_words, isError=True)
+    is_as_received = last is not None and response.value is last
+    result = last if is_as_received else _results.as_result(response.value)
+    return _results.marked_as_repeat(result) if response.is_repeat else result
+
+
+def _frameworks_name_for(name: str) -> str | None:
+    """The name, perhaps prefixed, under which a framework's hook has this very request."""
+    outer = dispatching.get()
+    if outer is None or not outer.is_open:
+        return None
+    return outer.tool if re.fullmatch(rf"(.*[\W_])?{re.escape(name)}", outer.tool) else None
+
+
+def _is_anothers_call(name: str, outer: str | None, policy: Policy | None) -> bool:
+    """Whether this is only the inside of a call that has its own span and protection."""
+    frame = open_frame()
+    if policy is None:
+        return outer is not None or frame is not None
+    if outer is None or frame is None or frame.record.tool != outer:
+        return False
+    return outer == name or in_force().policy_for(outer) is policy
+
+
+def _sending_frame() -> Frame | None:
+    frame = open_frame()
+    return None if frame is None or any(each.is_check for each in frame.lineage()) else frame
+
+
+@contextlib.contextmanager
+def _key(name: str, arguments: dict[str, Any]) -> Iterator[str | None]:
+    """`current().key`, but another each time that a body repeats a request that it finished."""
+    frame = _sending_frame()
+    if frame is None or not frame.record.key:
+        yield None
+        return
+    request = digest("mcp", name, repr(sorted(arguments.items())))
+    place = frame.take_place(request, active_run())
+    try:
+        yield provider_key(frame.record.key, "", place) if place else frame.record.key
+    except BaseException:
+        frame.give_back(request, place)
+        raise
+
+
+async def _schema(session: Any, name: str, timeout: float | timedelta | None) -> Any:
+    """The tool's input schema, so that leaving out a default does not make a new call."""
+    known = _schemas.setdefault(session, {})
+    page: dict[str, Any] = {}
+    cursors = {None}
+    with anyio.fail_after(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout):
+        while name not in known:
+            listing = (await session.list_tools(**page)).model_dump(by_alias=True)
+            known |= {tool["name"]: tool["inputSchema"] for tool in listing["tools"]}
+            if (cursor := listing["nextCursor"]) in cursors:
+                break
+            cursors.add(cursor)
+            page = {"params": types.PaginatedRequestParams(cursor=cursor)}
+    return known.get(name, {})

@@ -1,0 +1,78 @@
+"""What travels in `_meta`, and tool results in the types of either mcp 1 or mcp 2."""
+
+from typing import Any, get_args
+
+import pydantic_core
+from mcp import types
+
+from trueact._hooks.dispatch import REPEAT
+
+# These names are wire format.
+KEY = "trueact/key"  # In a request.
+EFFECT = "trueact/effect"  # In an error result whose effect exists, or may.
+DOUBTS = ("conflict", "partial", "unknown")
+
+
+class ServerInDoubt(Exception):
+    """An error result whose effect may exist. The core takes this class for ambiguous."""
+
+
+class InputNeeded(Exception):
+    """A result that only asks for more input. The core takes this class for a pause."""
+
+    def __init__(self, result: object) -> None:
+        super().__init__()
+        self.result = result
+
+
+def asks_for_input(result: object) -> bool:
+    return isinstance(result, getattr(types, "InputRequiredResult", ()))
+
+
+def is_error(result: object) -> bool:
+    return getattr(result, "is_error", None) is True or getattr(result, "isError", None) is True
+
+
+def effect_of(result: Any) -> object:
+    return (result.meta or {}).get(EFFECT) if is_error(result) else None
+
+
+def text_of(result: Any) -> str:
+    return "\n".join(block.text for block in result.content if block.type == "text")
+
+
+def text_result(text: str, **fields: object) -> types.CallToolResult:
+    """`fields` go by their names on the wire."""
+    content = [{"type": "text", "text": text}] if text else []
+    return types.CallToolResult.model_validate({"content": content, **fields})
+
+
+def with_effect(result: types.CallToolResult, effect: str) -> types.CallToolResult:
+    return result.model_copy(update={"meta": {**(result.meta or {}), EFFECT: effect}})
+
+
+def marked_as_repeat(result: Any) -> Any:
+    if not isinstance(result, types.CallToolResult) or text_of(result).endswith(REPEAT):
+        return result
+    return result.model_copy(update={"content": [*result.content, *text_result(REPEAT).content]})
+
+
+def as_result(value: Any) -> Any:
+    """A valid result for a value that was stored, recovered by a postcondition or spoilt."""
+    if isinstance(value, types.CallToolResult):
+        content = [_retagged(block, "type") for block in value.content]
+        return _retagged(value, "result_type", "complete").model_copy(update={"content": content})
+    if isinstance(value, types.Result):
+        return value
+    if value is None or isinstance(value, str):
+        return text_result(value or "")
+    data = pydantic_core.to_jsonable_python(value, fallback=str)
+    text = pydantic_core.to_json(data).decode()
+    return text_result(text, structuredContent=data if isinstance(data, dict) else {"result": data})
+
+
+def _retagged(model: Any, name: str, tag: str | None = None) -> Any:
+    """Chaos spoils every string, and is not meant to spoil the protocol's own."""
+    if (field := type(model).model_fields.get(name)) is None:
+        return model
+    return model.model_copy(update={name: tag or get_args(field.annotation)[0]})

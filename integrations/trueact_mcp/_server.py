@@ -1,0 +1,238 @@
+"""Serving a tool call under `MCPServer`."""
+
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import wrapt
+from mcp.server.auth.middleware.auth_context import get_access_token
+from mcp.server.auth.provider import principal_components
+from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
+from mcp.server.mcpserver.tools import Tool
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from trueact._context import dispatching, entered, open_frame
+from trueact._conventions import reports_failure
+from trueact._decorator import tool_of
+from trueact._digest import digest
+from trueact._hooks.dispatch import Request, Response, dispatch, dispatch_async
+from trueact._hooks.options import Options, in_force
+from trueact._run import Run, _words, run
+from trueact._settings import is_observing
+from trueact._telemetry.runs import RunTrace
+from trueact_mcp import _results
+from trueact_mcp._results import DOUBTS, KEY, InputNeeded
+
+# A short key, such as a counter, would be the same for two strangers.
+_KEY_LENGTHS = range(16, 256)
+_MCPS_LOG = logging.getLogger("mcp.server.mcpserver.server")
+
+
+@dataclass(slots=True)
+class _Serving:
+    tool: Tool
+    options: Options | None
+    context: object
+    has_begun: bool = False
+    response: Response | None = None
+
+
+_serving: ContextVar[_Serving | None] = ContextVar("trueact_mcp_serving", default=None)
+
+
+async def serve(
+    call_tool: Any,
+    server: Any,
+    options: Options | None,
+    name: str,
+    arguments: dict[str, Any],
+    context: Any = None,
+) -> Any:
+    """`MCPServer.call_tool`, through Trueact."""
+    tool = server._tool_manager.get_tool(name)
+    outer = _serving.get()
+    is_from_a_tool = context is None or (outer is not None and outer.context is context)
+    if tool is None or is_from_a_tool or _is_local_and_covered(tool, options):
+        return await call_tool(name, arguments, context)
+    meta = getattr(context._request_context, "meta", None) or {}
+    key = meta.get(KEY)
+    if key is not None and not (isinstance(key, str) and len(key) in _KEY_LENGTHS):
+        raise ToolError(
+            f"{name} was not run: _meta[{KEY!r}] must be a string of {_KEY_LENGTHS[0]} to"
+            f" {_KEY_LENGTHS[-1]} characters that no other client would choose, such as a UUID."
+        )
+    if not isinstance(tool.fn, _Function):
+        tool.fn = _Function(tool.fn, _call_async if tool.is_async else _call)
+
+    serving, failure = _Serving(tool, options, context), None
+    with _apart(serving), _continuing_trace(meta), _run_for(key) as request:
+        try:
+            result = await call_tool(name, arguments, context)
+        except ToolError as error:
+            failure, result = error, _results.text_result(str(error), isError=True)
+    if not _results.is_error(result):
+        is_repeat = serving.response is not None and serving.response.is_repeat
+        return _results.marked_as_repeat(result) if is_repeat else result
+
+    explained = _with_doubt(result, request, serving, has_key=key is not None)
+    if failure is not None and explained is result:
+        raise failure
+    if isinstance(failure, UnexpectedToolError):
+        _MCPS_LOG.error("Tool %r raised an unexpected exception", name, exc_info=failure)
+    return explained
+
+
+def _with_doubt(result: Any, request: Run, serving: _Serving, has_key: bool) -> Any:
+    """An error result that says so if the effect exists, or may."""
+    calls, name = request.calls, serving.tool.name
+    is_protected = any(call.key for call in calls) and not is_observing()
+    if is_protected and calls[-1].key and calls[-1].outcome == "success":
+        # What there is of the result does not fit the output schema, which binds a success.
+        text = f"{name} succeeded, but its result is not available. Do not repeat it."
+        return _results.with_effect(_results.text_result(text, isError=True), "applied")
+    doubts = [call for call in request._unrecovered().values() if call.effect in DOUBTS]
+    if not doubts:
+        return result
+    is_explained = serving.response is not None and serving.response.error is not None
+    if is_protected and not (is_explained and (has_key or _knows_repeats(serving))):
+        # Trueact's usual advice is to repeat the call, which with no key would be a new one.
+        advice = "Do not say that it worked, and do not repeat it. Tell the user."
+        text = f"{'' if is_explained else _results.text_of(result)}\n{_words(doubts)} {advice}"
+        result = _results.text_result(text.strip(), isError=True)
+    return _results.with_effect(result, min((call.effect for call in doubts), key=DOUBTS.index))
+
+
+def _knows_repeats(serving: _Serving) -> bool:
+    own = tool_of(serving.tool.fn)
+    policy = own.policy if own else in_force(serving.options).policy_for(serving.tool.name)
+    if policy is None:
+        return False
+    key = policy.key
+    is_business = key is not None and (key.scope or ("tenant" if key.names else "run")) == "tenant"
+    return is_business or policy.kind == "idempotent"
+
+
+def _is_local_and_covered(tool: Tool, options: Options | None) -> bool:
+    """Whether a client in this process has already given the call its span and its policy."""
+    outer = dispatching.get()
+    is_local = outer is not None and outer.is_open and outer.tool == tool.name
+    has_own = tool_of(tool.fn) is not None or (options and options.policy_for(tool.name))
+    return is_local and not has_own
+
+
+class _Function(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """A tool's function, which goes through Trueact only while `serve` is serving it."""
+
+
+def _call(function: Any, _: object, args: Any, kwargs: Any) -> Any:
+    if (serving := _take(function)) is None:
+        return function(*args, **kwargs)
+    request, bound = _request(serving.tool, function, kwargs)
+    try:
+        serving.response = dispatch(request, lambda given: _final(bound(**given)), serving.options)
+    except InputNeeded as pause:
+        return pause.result
+    return _answer(serving.response)
+
+
+async def _call_async(function: Any, _: object, args: Any, kwargs: Any) -> Any:
+    if (serving := _take(function)) is None:
+        return await function(*args, **kwargs)
+    request, bound = _request(serving.tool, function, kwargs)
+
+    async def invoke(given: dict[str, Any]) -> Any:
+        return _final(await bound(**given))
+
+    try:
+        serving.response = await dispatch_async(request, invoke, serving.options)
+    except InputNeeded as pause:
+        return pause.result
+    return _answer(serving.response)
+
+
+def _take(function: Any) -> _Serving | None:
+    """The request, unless it is a tool or a resolver that is calling this function."""
+    serving = _serving.get()
+    if (
+        serving is None
+        or serving.has_begun
+        or inspect.unwrap(serving.tool.fn) != inspect.unwrap(function)
+    ):
+        return None
+    serving.has_begun = True
+    return serving
+
+
+def _request(tool: Tool, function: Any, kwargs: dict[str, Any]) -> tuple[Request, Any]:
+    injected = {name: kwargs[name] for name in kwargs if name in tool.resolved_params}
+    injected |= {name: kwargs[name] for name in kwargs if name == tool.context_kwarg}
+    arguments = {name: value for name, value in kwargs.items() if name not in injected}
+    request = Request(
+        tool.name,
+        arguments,
+        function=function,
+        description=tool.description,
+        failed=reports_failure,
+    )
+    return request, functools.partial(function, **injected)
+
+
+def _final(value: Any) -> Any:
+    if _results.asks_for_input(value):
+        raise InputNeeded(value)
+    return value
+
+
+def _answer(response: Response) -> Any:
+    # Returned, because mcp hides an exception's text.
+    if response.error is not None:
+        return _results.text_result(response.error, isError=True)
+    return response.value
+
+
+class _NoSpan(RunTrace):
+    """A request is not an agent's run, and has mcp's own span."""
+
+    def start(self) -> None:
+        pass
+
+    def end(self, outcome: str | None, cause: BaseException | None, faults: list[str]) -> None:
+        pass
+
+
+def _run_for(key: str | None) -> Run:
+    """Requests share a run, and so an effect, only if they share a key and a principal."""
+    token = get_access_token()
+    principal = None if token is None else principal_components(token)
+    request = run(None if key is None else digest("mcp", principal, key))
+    request._trace = _NoSpan(request.id, None)
+    return request
+
+
+@contextlib.contextmanager
+def _apart(serving: _Serving) -> Iterator[None]:
+    """Out of the call of a client in this process, whose context mcp passes along."""
+    frame = open_frame()
+    tokens = _serving.set(serving), dispatching.set(None)
+    try:
+        with entered(replace(frame, is_open=False)) if frame else contextlib.nullcontext():
+            yield
+    finally:
+        with contextlib.suppress(ValueError):  # A dropped coroutine is closed in another context.
+            _serving.reset(tokens[0])
+            dispatching.reset(tokens[1])
+
+
+def _continuing_trace(meta: Mapping[str, Any]) -> contextlib.AbstractContextManager[object]:
+    """mcp does this itself, unless the application has no tracer provider."""
+    if not trace.get_current_span().get_span_context().is_valid:
+        carrier = {name: value for name, value in meta.items() if isinstance(value, str)}
+        parent = trace.get_current_span(TraceContextTextMapPropagator().extract(carrier))
+        return trace.use_span(parent)
+    return contextlib.nullcontext()

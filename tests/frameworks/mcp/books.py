@@ -1,0 +1,32 @@
+"""The shop's own records."""
+
+import json
+
+
+class Books:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def charge(self, order):
+        receipt = f"receipt-{len(self.charges(order)) + 1}"
+        self.write("charges", order=order, receipt=receipt)
+        return receipt
+
+    def charges(self, order):
+        return [each["receipt"] for each in self._read("charges", order)]
+
+    def requests(self, order):
+        """The `_meta` of each."""
+        return [each["meta"] for each in self._read("requests", order)]
+
+    def keys(self, order):
+        return [meta.get("trueact/key") for meta in self.requests(order)]
+
+    def write(self, book, **entry):
+        with (self.folder / book).open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def _read(self, book, order):
+        path = self.folder / book
+        entries = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+        return [each for each in entries if each["order"] == order]

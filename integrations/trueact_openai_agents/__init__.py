@@ -1,0 +1,1 @@
+"""Trueact for the OpenAI Agents SDK. `trueact.instrument()` turns it on."""

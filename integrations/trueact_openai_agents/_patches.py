@@ -1,3 +1,30 @@
+import importlib
+from typing import Any
+
 from trueact._hooks.patching import Patch
 
-PATCHES: list[Patch] = []
+
+def _patch(module: str, attribute: str, hook: str) -> Patch:
+    """`hook` is imported on first use, since its module imports the framework."""
+    source, _, name = hook.partition(".")
+
+    def wrapper(*call: Any) -> Any:
+        return getattr(importlib.import_module(f"{__package__}.{source}"), name)(*call)
+
+    return Patch("agents.run_internal", f"agents.{module}", attribute, wrapper)
+
+
+# A plain function is patched in the module that calls it.
+PATCHES = [
+    _patch("tool", "_FailureHandlingFunctionToolInvoker.__call__", "_tools.invoke"),
+    _patch(
+        "run_internal.tool_execution", "_invoke_function_tool_with_metadata", "_tools.invoke_custom"
+    ),
+    _patch("mcp.util", "MCPUtil._extract_custom_data", "_tools.note_mcp_result"),
+    _patch("run", "AgentRunner.run", "_runs.run"),
+    _patch("run", "start_streaming", "_runs.stream"),
+    _patch("run_internal.run_loop", "_finalize_streamed_final_output", "_runs.finish_stream"),
+    _patch("result", "_populate_state_from_result", "_runs.to_state"),
+    _patch("run_state", "RunState.to_json", "_runs.to_json"),
+    _patch("run_state", "RunState.from_json", "_runs.from_json"),
+]

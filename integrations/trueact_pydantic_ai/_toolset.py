@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_ai import RunContext, ToolReturn
+from pydantic_ai._function_schema import FunctionSchema
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
@@ -18,13 +19,16 @@ class ProtectedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
+        definition, source = tool.tool_def, _function_schema(tool)
+        # The model sees a lone model parameter as its fields, but it arrives here whole.
+        is_flattened = source is not None and source.single_arg_name is not None
         request = Request(
             name,
             tool_args,
             ctx.tool_call_id,
-            _function_of(tool),
-            tool.tool_def.parameters_json_schema,
-            tool.tool_def.description,
+            source and source.function,
+            {} if is_flattened else definition.parameters_json_schema,
+            definition.description,
         )
         response = await dispatch_async(
             request, lambda given: self.wrapped.call_tool(name, given, ctx, tool), self.options
@@ -34,11 +38,11 @@ class ProtectedToolset(WrapperToolset[Any]):
         return _as_repeat(response.value) if response.is_repeat else response.value
 
 
-def _function_of(tool: object) -> object:
+def _function_schema(tool: object) -> FunctionSchema | None:
     while hasattr(tool, "source_tool"):
         tool = tool.source_tool
     schema = getattr(getattr(tool, "call_func", None), "__self__", None)
-    return getattr(schema, "function", None)
+    return schema if isinstance(schema, FunctionSchema) else None
 
 
 def _as_repeat(value: Any) -> Any:

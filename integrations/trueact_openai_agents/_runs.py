@@ -1,0 +1,107 @@
+"""One run for each call of the runner. A `RunState` carries its ids to the resume."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from agents import Agent, MessageOutputItem, RawResponsesStreamEvent, RunItemStreamEvent, RunState
+from agents.models.fake_id import FAKE_RESPONSES_ID
+from openai.types.responses import ResponseOutputMessage, ResponseOutputText, ResponseTextDeltaEvent
+
+from trueact._hooks.turns import Turn
+
+# An attribute on results and states, and a key in a state's JSON.
+_IDS = "trueact_ids"
+_TURN = "_trueact_turn"
+
+
+async def run(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
+    given = dict(zip(("starting_agent", "input"), args, strict=False)) | kwargs
+    ids = _ids(given["input"], given)
+    with Turn(ids["run"], ids["conversation"], given["starting_agent"].name) as turn:
+        result = await wrapped(*args, **kwargs)
+        setattr(result, _IDS, ids)
+        if result.interruptions:
+            turn.pause()
+        elif _is_text(result.final_output, result.last_agent):
+            result.final_output += await turn.disclosure_async(result.final_output)
+        return result
+
+
+async def stream(wrapped: Any, instance: object, args: Any, kwargs: Any) -> None:
+    """Around the background task that feeds a streamed result."""
+    result, ids = kwargs["streamed_result"], _ids(kwargs["run_state"], kwargs)
+    setattr(result, _IDS, ids)
+    with Turn(ids["run"], ids["conversation"], kwargs["starting_agent"].name) as turn:
+        setattr(result, _TURN, turn)
+        await wrapped(*args, **kwargs)
+        is_stopped = result._cancel_mode == "after_turn" and result.final_output is None
+        if result.interruptions or is_stopped:
+            turn.pause()
+
+
+async def finish_stream(wrapped: Any, instance: object, args: Any, kwargs: Any) -> None:
+    result, answer, agent = kwargs["streamed_result"], kwargs["output"], kwargs["agent"]
+    turn, addition = getattr(result, _TURN, None), ""
+    if turn and _is_text(answer, agent) and (addition := await turn.disclosure_async(answer)):
+        for event in _events_for(addition, agent):
+            result._event_queue.put_nowait(event)
+    await wrapped(*args, **kwargs)
+    if addition and result.final_output is not None:
+        result.final_output += addition
+
+
+def to_state(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
+    state, result = args
+    setattr(state, _IDS, getattr(result, _IDS, None))
+    return wrapped(*args, **kwargs)
+
+
+def to_json(wrapped: Any, state: object, args: Any, kwargs: Any) -> Any:
+    ids = getattr(state, _IDS, None)
+    return wrapped(*args, **kwargs) | ({_IDS: dict(ids)} if ids else {})
+
+
+async def from_json(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
+    state = await wrapped(*args, **kwargs)
+    saved = kwargs["state_json"] if "state_json" in kwargs else args[1]
+    setattr(state, _IDS, saved.get(_IDS))
+    return state
+
+
+def _ids(source: object, options: Mapping[str, Any]) -> dict[str, Any]:
+    config = options.get("run_config")
+    group = config.get("group_id") if isinstance(config, Mapping) else config and config.group_id
+    session = getattr(options.get("session"), "session_id", None)
+    conversation = options.get("conversation_id") or session or group or None
+    ids = {"run": uuid.uuid4().hex, "conversation": conversation}
+    if isinstance(source, RunState):
+        ids |= getattr(source, _IDS, None) or {}
+        setattr(source, _IDS, ids)
+    return ids
+
+
+def _is_text(answer: object, agent: Agent[Any]) -> bool:
+    return isinstance(answer, str) and agent.output_type in (None, str)
+
+
+def _events_for(text: str, agent: Agent[Any]) -> list[Any]:
+    """One for consumers that print tokens, and one for those that print whole messages."""
+    delta = ResponseTextDeltaEvent(
+        type="response.output_text.delta",
+        delta=text,
+        item_id=FAKE_RESPONSES_ID,
+        output_index=0,
+        content_index=0,
+        sequence_number=0,
+        logprobs=[],
+    )
+    message = ResponseOutputMessage(
+        type="message",
+        id=FAKE_RESPONSES_ID,
+        role="assistant",
+        status="completed",
+        content=[ResponseOutputText(type="output_text", text=text.lstrip(), annotations=[])],
+    )
+    item = MessageOutputItem(agent, message)
+    return [RawResponsesStreamEvent(delta), RunItemStreamEvent("message_output_created", item)]

@@ -40,7 +40,7 @@ class Invocation(Turn):
     def begin(self, context: InvocationContext) -> None:
         self.context = context
         self._agent = getattr(context.agent, "name", None)
-        self._new_run = functools.partial(_run_of, context)  # type: ignore[assignment]
+        self._new_run = functools.partial(_run_of, context)
         super().__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

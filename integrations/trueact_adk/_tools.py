@@ -21,7 +21,7 @@ from google.adk.tools.tool_context import ToolContext
 from google.adk.utils._sync_runner import resolve_sync_callable_runner, use_sync_callable_runner
 from google.adk.workflow._errors import NodeInterruptedError
 
-from trueact._conventions import awaits_approval, error_key_fails
+from trueact._conventions import awaits_approval, error_key_fails, reports_failure
 from trueact._decorator import tool_of
 from trueact._hooks.dispatch import REPEAT, Request, Response, dispatch, dispatch_async
 from trueact._hooks.options import Options, in_force
@@ -94,7 +94,7 @@ def _hook(method: str, wrapped: Any, tool: Any, args: Any, kwargs: Any) -> Any:
     call = _expected.get()
     if call is None or call.tool is not tool or call.method != method:
         return wrapped(*args, **kwargs)
-    if method != "_invoke_callable":
+    if not (method == "_invoke_callable" and isinstance(tool, FunctionTool)):
         return _carry(call, kwargs["args"], None, lambda given: wrapped(**kwargs | {"args": given}))
     target, arguments = args
     if target is not tool.func:  # The `require_confirmation` predicate.
@@ -111,7 +111,7 @@ async def _carry(call: _Call, arguments: dict[str, Any], function: Any, invoke: 
         tool.name, arguments, call.context.function_call_id, function, description=tool.description
     )
     if has_policy:
-        request = replace(request, schema=_schema(tool))
+        request = replace(request, schema=_schema(tool), failed=reports_failure)
 
     async def run(given: dict[str, Any]) -> Any:
         result = await invoke(given)

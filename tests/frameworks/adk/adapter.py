@@ -113,7 +113,9 @@ def text_of(event):
 
 def _renew_tracer():
     """ADK keeps the tracer that it got on import, and each test has a provider of its own."""
-    old = sys.modules["google.adk.telemetry.tracing"].tracer
+    from google.adk.telemetry import tracing
+
+    old = tracing.tracer
     new = trace.get_tracer("gcp.vertex.agent")
     for name, module in list(sys.modules.items()):
         if name.startswith("google.adk.") and vars(module).get("tracer") is old:

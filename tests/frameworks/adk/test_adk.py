@@ -93,12 +93,41 @@ def test_a_gated_and_an_ungated_call_run_once_each(build, telemetry, gate, resum
     assert agent.ask("Pay and ship.", [[CHARGE, SHIP]]).answer is None
     assert (len(bank.charges), len(warehouse.charges), checked) == (1, 0, [])
 
-    transcript = agent.approve([[CHARGE, SHIP], "Done."])
+    repeats = [CHARGE] if ask else [CHARGE, SHIP]  # ADK's own gate would ask again.
+    transcript = agent.approve([repeats, "Done."])
     assert (len(bank.charges), len(warehouse.charges), transcript.answer) == (1, 1, "Done.")
-    assert [REPEAT in r.text and "receipt-1" in r.text for r in transcript.results[-2:]] == [1, 1]
+    replayed = [each.text for each in transcript.results if REPEAT in each.text]
+    assert ["receipt-1" in text for text in replayed] == [True] * len(repeats)
     assert "placeholder" not in checked
     assert outcomes(telemetry) == [None, "success"]
     assert len({run["trueact.run.id"] for run in runs(telemetry)}) == 1
+
+
+@pytest.mark.parametrize("by", ["decorator", "policy"])
+def test_the_placeholder_of_a_tool_that_asks_for_a_login_is_not_stored(build, telemetry, by):
+    from fastapi.openapi.models import APIKey
+    from google.adk.auth import AuthConfig
+    from google.adk.tools import ToolContext
+
+    bank = Bank()
+    login = AuthConfig(auth_scheme=APIKey(**{"in": "header", "name": "key"}))
+
+    def charge(order: str, context: ToolContext) -> str:
+        """Charge an order."""
+        if context.get_auth_response(login) is None:
+            context.request_credential(login)
+            return "placeholder"
+        return bank.charge(order)
+
+    tool = verified(charge) if by == "decorator" else charge
+    agent = build(tool, options={"policies": {"charge": Policy()}})
+    assert agent.ask("Pay.", [[CHARGE]]).answer is None
+    request = [call for event in agent.events for call in event.get_function_calls()][-1]
+    secret = {"authType": "apiKey", "apiKey": "made-up"}
+    config = request.args["authConfig"] | {"exchangedAuthCredential": secret}
+    reply = said(function_response={"id": request.id, "name": request.name, "response": config})
+    assert agent.send(["Done."], new_message=reply).answer == "Done."
+    assert (len(bank.charges), outcomes(telemetry)) == (1, [None, "success"])
 
 
 def test_a_rejected_call_does_not_run(build):
@@ -203,16 +232,24 @@ def test_agents_that_work_on_one_message_share_its_run(build, telemetry, way):
         helper = AgentTool(clerk, include_plugins=way == "agent_tool")
         return LlmAgent(name="boss", model=model, tools=[charge, helper])
 
-    agent = build(
-        charge,
-        root=root,
-        options={"policies": {"*": Policy()}}
-        if way == "transfer"
-        else {"policies": {"charge": Policy()}},
-    )
+    agent = build(charge, root=root, options={"policies": {"charge": Policy()}})
     (result,) = agent.ask("Pay.", [[CHARGE], "Done."]).results
     assert (len(bank.charges), REPEAT in result.text) == (1, True)
     assert outcomes(telemetry) == ["success"]
+
+
+def test_a_policy_for_every_tool_does_not_replay_a_transfer(build):
+    from google.adk.agents import LlmAgent
+
+    def to(name):
+        return [Use("transfer_to_agent", {"agent_name": name})]
+
+    def root(clerk):
+        model = scripted(to("clerk"), to("clerk"), "The transfer did not happen.")
+        return LlmAgent(name="boss", model=model, sub_agents=[clerk])
+
+    agent = build(root=root, options={"policies": {"*": Policy()}})
+    assert agent.ask("Pay.", [to("boss"), "Done."]).answer == "Done."
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

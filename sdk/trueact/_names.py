@@ -51,10 +51,10 @@ def loaded_tools() -> dict[Tool, object]:
         return {tool: getattr(target(), "__self__", None) for tool, target in _tools.items()}
 
 
-def holder_of(token: str | None) -> object:
-    """The object that `token` names, if it is alive here."""
+def holder_of(signature: str | None) -> object:
+    """The object with that signature, if it is alive here."""
     with _lock:
-        return _instances.get(token or "")
+        return _instances.get((signature or "").partition("#")[0])
 
 
 def token_for(instance: object) -> str:

@@ -231,7 +231,8 @@ class Machine:
             self._follower = yield from self._find_follower(found)
         if found.state in _DONE:
             # Steps expire and a business key does not, so its steps must not be run again.
-            if reruns and not (found.stepped and found.learned and self._intent.business):
+            is_closed = found.attested or (found.learned and self._intent.business)
+            if reruns and not (found.stepped and is_closed):
                 self._renew(same_key=found.stepped)
             elif found.state is State.UNVERIFIED and self._can_check():
                 return (yield from self._check_again(found))

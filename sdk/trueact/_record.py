@@ -95,6 +95,7 @@ class Record:
     partial: bool = False
     stepped: bool = False  # An inner call has had, or may have had, an effect.
     checked: bool = False  # A postcondition has seen the whole effect.
+    attested: bool = False  # Applied on the word of a person or a webhook.
     learned: bool = False  # A caller has been given a definite outcome.
     history: tuple[Event, ...] = ()
 

@@ -1,8 +1,7 @@
 """Rebuilding a stored call's check in another process, or saying why that cannot be done."""
 
 import functools
-import gc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from inspect import BoundArguments, Parameter
 from typing import Any, Never
@@ -53,27 +52,25 @@ def tool_for(record: Record, instances: Sequence[object]) -> tuple[Tool, object]
         raise CannotCheck(f"no tool named {record.tool} is loaded")
     known = [_names.holder_of(record.instance), *instances]
     for tool, bound in tools.items():
-        if bound is not None:
-            makers = [bound]
-        else:
-            makers = [tool.function, *(each for each in known if _has_method(each, tool))]
-        for maker in makers:
-            if _made(maker, record):
+        makers = [tool.function, *(each for each in known if _has_method(each, tool))]
+        # One function may have been decorated twice, with a different check each time.
+        alike = [each for each in tools if each.function is tool.function and tools[each] is bound]
+        for maker in makers if bound is None else [bound]:
+            if _made(maker, record) and _check_alike(alike):
                 return tool, None if maker is tool.function else maker
 
     # Its maker is not here, so only a check that is the same for every maker will do.
-    if len(tools) > 1:
-        del tool, bound, maker, makers, tools
-        gc.collect()
-        tools = _tools_named(record.tool)
-    checks = {id(tool.policy.postcondition) for tool in tools}
     for tool, bound in tools.items():
         is_specific = bound is not None or hasattr(tool.function, "trueact_id")
         is_from_factory = tool.is_closure and "<locals>" in tool.function.__qualname__
         has_other_id = record.receiver is not None and _receiver_name(tool) is None
-        if not (len(checks) > 1 or is_specific or is_from_factory or has_other_id):
+        if _check_alike(tools) and not (is_specific or is_from_factory or has_other_id):
             return tool, None
     raise CannotCheck(_no_maker(record))
+
+
+def _check_alike(tools: Iterable[Tool]) -> bool:
+    return len({id(tool.policy.postcondition) for tool in tools}) == 1
 
 
 def _tools_named(name: str) -> dict[Tool, object]:

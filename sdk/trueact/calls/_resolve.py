@@ -11,7 +11,7 @@ from trueact._errors import ConfigError, Refused
 from trueact._identity import new_owner
 from trueact._performer import as_returned
 from trueact._record import Ending, Event, Record, State
-from trueact._settings import current_ledger, settings
+from trueact._settings import current_ledger
 from trueact._telemetry.logs import log
 from trueact._values import Unencodable, encode
 from trueact.calls._entries import Entry, describe, look_up
@@ -76,17 +76,17 @@ def _applied(found: Record, result: Any) -> Record | None:
     record = replace(found, state=State.APPLIED, ending=found.ending or Ending.CUT_OFF)
     # While no caller has been told that it worked, a later run of the conversation adopts it.
     record.learned = found.learned and found.state in (State.APPLIED, State.UNVERIFIED)
-    if found.stepped and found.retention is None:
-        record.retention = settings().retention
-    if found.state is State.APPLIED and found.result and not _is_by_hand(found):
-        return None  # The service's own reply outranks a report of it.
+    record.attested = found.attested or found.state is not State.APPLIED
+    has_reply = found.result is not None and not found.attested  # It outranks a report of it.
+    if found.state is State.APPLIED and (has_reply or result is NO_RESULT):
+        return None
     if result is not NO_RESULT:
         record.result, record.given_result = _stored(found.tool, result)
     return None if record == found else record
 
 
 def _absent(found: Record) -> Record | None:
-    if found.state is State.APPLIED and not _is_by_hand(found):
+    if found.state is State.APPLIED and not found.attested:
         raise Refused(
             f"Call {found.id} is known to have been applied. Marking it absent would let a repeat"
             " apply it again."
@@ -94,16 +94,9 @@ def _absent(found: Record) -> Record | None:
     if found.state is State.ABSENT and found.ending is Ending.NO_EFFECT:
         return None
     # This ending is what lets a repeat run without verifying first.
-    record = replace(found, state=State.ABSENT, ending=Ending.NO_EFFECT)
+    record = replace(found, state=State.ABSENT, ending=Ending.NO_EFFECT, attested=False)
     record.result = record.given_result = None
-    if found.permanent and found.stepped:
-        record.retention = None  # Its finished steps last only as long as it does.
     return record
-
-
-def _is_by_hand(record: Record) -> bool:
-    """If so, a mistake can be corrected in the same way."""
-    return bool(record.history) and record.history[-1].kind == "resolved"
 
 
 def _stored(name: str, result: Any) -> tuple[str | None, str | None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
@@ -26,6 +27,7 @@ _DOUBTS: dict[Why | None, str] = {
     Why.NO_SETTLE: "the whole effect has not shown, and with no `settle` time it still could",
     Why.UNREADABLE: "the postcondition could not tell",
     Why.DEADLINE: "time ran out before the postcondition could tell",
+    Why.OLDER_TWIN: "what the postcondition found may be an older effect",
     Why.STILL_RUNNING: "another process is at work on it",
 }
 
@@ -69,6 +71,8 @@ class Batch:
         records = oldest_first(list(scan(UNRESOLVED))) if call is None else [look_up(call)[0]]
         self._entries: dict[str, Entry | None] = dict.fromkeys(each.id for each in records)
         self._failure: LedgerError | None = None
+        if records:
+            gc.collect()  # A tool that has been redefined would make its name ambiguous.
         for record in records:
             gauges.watch(self._ledger, record)
             try:
@@ -120,7 +124,8 @@ class Batch:
             elif found is not None and found.state in UNRESOLVED:
                 note = await self._settle(found, seen.now, runtime)
                 seen = await runtime.ask(read)  # What counts is what was stored.
-            self._entries[scanned.id] = seen.record and describe(seen.record, seen.now, note)
+            if seen.record is not None:
+                self._entries[scanned.id] = describe(seen.record, seen.now, note)
         except LedgerError as error:
             self._failure = error
 
@@ -146,14 +151,8 @@ class Batch:
         return ": ".join(filter(None, (_DOUBTS.get(outcome.why), outcome.detail)))
 
     def _driver(self, found: Record, tool: Tool, checker: Checker) -> Driver:
-        current = settings()
-        draft = Record(
-            id=found.id,
-            tool=found.tool,
-            owner=new_owner() + VERIFIER,
-            lease=current.lease,
-            retention=found.retention or current.retention,
-        )
+        owner = new_owner() + VERIFIER
+        draft = Record(id=found.id, tool=found.tool, owner=owner, lease=settings().lease)
         # The tool's deadline is for callers who are waiting, and may be too short to settle it.
         deadline = (tool.rules.settle or 0.0) + _AFTER_SETTLE
         kind = "write" if tool.rules.kind == "read" else tool.rules.kind

@@ -100,17 +100,17 @@ class Server:
         self._running.close()
 
     @contextlib.contextmanager
-    def stalled(self):
-        """Its sockets stay open, and nothing answers."""
-        self.process.send_signal(signal.SIGSTOP)
-        children = self._children()
+    def stalled(self, only=None):
+        """Stop its processes, or `only` some. Their sockets stay open, and nothing answers."""
+        pids = only or [self.process.pid, *self._children()]
         try:
-            for child in children:
-                _signal(child, signal.SIGSTOP)
+            for pid in pids:
+                _signal(pid, signal.SIGSTOP)
             yield
         finally:
-            for pid in (*children, self.process.pid):
-                _signal(pid, signal.SIGCONT)
+            if self.process.poll() is None:
+                for pid in pids:
+                    _signal(pid, signal.SIGCONT)
 
     def __enter__(self):
         self.start()

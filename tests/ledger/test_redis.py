@@ -1,0 +1,140 @@
+"""What is particular to Redis and Valkey: eviction, persistence, resends and Cluster."""
+
+from contextlib import closing
+
+import pytest
+import redis
+
+import trueact
+from tests.ledger.stores import on, proxied
+from tests.support import servers
+from tests.support.bank import Bank
+from tests.support.flavours import eventually
+from trueact import ConfigError, LedgerError
+from trueact._record import Record, State
+from trueact.ledger._urls import open_ledger
+
+pytestmark = pytest.mark.usefixtures("run")
+
+
+@pytest.fixture
+def admin():
+    """A client of a server whose settings the test may change, and which holds the ledger."""
+    with servers.valkey() as server, redis.from_url(server.url, decode_responses=True) as client:
+        trueact.configure(ledger=server.url)
+        yield client
+
+
+def record(call_id="a", **more):
+    return Record(id=call_id, tool="t", **more)
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
+def test_a_server_that_may_evict_is_refused_even_if_it_did_not_at_first(admin, flavour, policy):
+    bank = Bank()
+    charge = bank.tool(flavour)
+    charge("a")
+    admin.config_set("maxmemory-policy", policy)
+    with pytest.raises(LedgerError, match="Set maxmemory-policy to noeviction"):
+        charge("b")
+    assert len(bank.requests) == 1
+
+
+def test_a_full_server_sends_nothing_and_stores_no_half_record(admin, flavour):
+    bank = Bank()
+    charge = bank.tool(flavour)
+    charge("a")
+    before = {key: admin.hgetall(key) for key in admin.scan_iter(_type="hash")}
+    admin.config_set("maxmemory", 1)
+    with pytest.raises(LedgerError, match="maxmemory"):
+        charge("b")
+    assert charge("a") == "receipt-1"
+    admin.config_set("maxmemory", 0)
+    assert {key: admin.hgetall(key) for key in before} == before
+    assert len(bank.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        ("PING", None),
+        ("CONFIG SET appendonly no", "appendonly yes"),
+        ("CONFIG SET appendfsync everysec", "appendfsync always"),
+        ("CONFIG SET no-appendfsync-on-rewrite yes", "no-appendfsync-on-rewrite no"),
+        ("ACL SETUSER default -config", "appendfsync always"),
+    ],
+)
+def test_a_server_that_may_forget_gets_one_warning(admin, caplog, monkeypatch, command, advice):
+    monkeypatch.setattr("trueact._telemetry.logs._said", set())
+    admin.execute_command(*command.split())
+    charge = trueact.verified(Bank().charge)
+    assert [charge("a"), charge("b")] == ["receipt-1", "receipt-2"]
+    assert caplog.text.count("trueact.ledger_not_durable") == bool(advice)
+    assert (advice or "") in caplog.text
+
+
+def test_it_works_with_few_rights(admin, flavour):
+    rights = "-@all +@read +@write +@connection +eval +time +info resetkeys ~{trueact}:*"
+    admin.execute_command("ACL", "SETUSER", "default", *rights.split())
+    assert Bank().tool(flavour)("a") == "receipt-1"
+
+
+@pytest.mark.parametrize("path", ["/ledger", "/0/1"])
+def test_a_database_that_is_not_a_number_is_refused(path):
+    with pytest.raises(ConfigError, match="malformed"):
+        open_ledger(f"redis://127.0.0.1{path}")
+
+
+@on("valkey")
+class TestKeys:
+    def test_none_has_a_ttl_and_nothing_is_left_of_a_deleted_record(self, url, ledger):
+        ledger.write(record(twin="t", lane="l", state=State.APPLIED, retention=60), durable=True)
+        with redis.from_url(url, decode_responses=True) as client:
+            assert [client.ttl(key) for key in client.scan_iter()] == [-1] * 3
+            assert ledger.delete(ledger.read("a").record)
+            assert [client.hgetall(key) for key in client.scan_iter()] == [{"format": "1"}]
+
+    def test_a_scan_reads_only_what_it_returns(self, url, ledger):
+        for n in range(200):
+            state = State.APPLIED if n else State.IN_DOUBT
+            ledger.write(record(str(n), state=state), durable=False)
+        with redis.from_url(url) as client:
+            client.config_resetstat()
+            assert len(list(ledger.scan("", [State.IN_DOUBT]))) == 1
+            assert client.info("commandstats")["cmdstat_hget"]["calls"] < 10
+
+    def test_the_clients_own_resend_gets_the_first_answer(self, url):
+        with proxied(url) as proxy, closing(open_ledger(proxy.url)) as ledger:
+            proxy.lose = lambda request: b"resent" in request and not proxy.lost
+            reply = ledger.write(record("resent"), durable=True)
+            assert sum(b"resent" in request for request in proxy.requests) == 2
+            found = ledger.read("resent").record
+            assert (reply.stored, reply.version, reply.now) == (
+                True,
+                found.version,
+                found.updated_at,
+            )
+            assert not ledger.write(record("resent"), durable=True).stored
+
+
+def test_the_ledger_follows_its_slot_to_another_node(flavour):
+    with servers.valkey_cluster() as (first, second):
+        trueact.configure(ledger=first.url)
+        bank = Bank()
+        charge = bank.tool(flavour)
+        charge("a")
+        with redis.from_url(first.url) as target, redis.from_url(second.url) as source:
+            keys = source.keys()
+            (slot,) = {source.execute_command("CLUSTER", "KEYSLOT", key) for key in keys}
+            ids = [each.execute_command("CLUSTER", "MYID") for each in (source, target)]
+            target.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", ids[0])
+            source.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", ids[1])
+            source.migrate("127.0.0.1", first.port, keys[:1], 0, 30_000)
+            with pytest.raises(LedgerError):  # Half moved, it must not look half empty.
+                charge("a")
+            source.migrate("127.0.0.1", first.port, keys[1:], 0, 30_000)
+            for node in (target, source):
+                node.execute_command("CLUSTER", "SETSLOT", slot, "NODE", ids[1])
+            eventually(lambda: not source.keys())
+        assert [charge("a"), charge("b")] == ["receipt-1", "receipt-2"]
+        assert len(bank.charges) == 2

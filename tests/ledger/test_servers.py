@@ -1,0 +1,334 @@
+"""What the ledgers on a server have in common: a network between, and a server that can fail."""
+
+import multiprocessing
+import subprocess
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import redis
+
+import trueact
+from tests.ledger import shop
+from tests.ledger.stores import on, proxied, sql
+from tests.support import servers
+from tests.support.bank import Bank, stored
+from tests.support.flavours import eventually, in_background
+from trueact import ConfigError, LedgerError
+from trueact._record import UNRESOLVED, Record, State
+from trueact._settings import current_ledger
+from trueact.ledger import _postgres_pool, _redis
+from trueact.ledger._urls import open_ledger
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+
+every_setup = on("postgres", "pgbouncer", "valkey", "cluster")
+each_store = on("postgres", "valkey")
+
+
+@pytest.fixture
+def configured(url, monkeypatch):
+    monkeypatch.setenv("TRUEACT_LEDGER", url)
+
+
+@pytest.fixture
+def proxy(url):
+    with proxied(url) as started:
+        trueact.configure(ledger=started.url)
+        stored()
+        yield started
+
+
+@pytest.fixture(scope="module", params=["postgres", "valkey"])
+def own_server(request):
+    with getattr(servers, request.param)() as server:
+        yield server
+
+
+@pytest.fixture
+def server(own_server, monkeypatch, request):
+    """One that the test may stall or kill."""
+    monkeypatch.setenv("TRUEACT_LEDGER", own_server.url)
+    trueact.configure(namespace=request.node.name)
+    yield own_server
+    if own_server.process.poll() is not None:
+        own_server.start()
+
+
+@every_setup
+@pytest.mark.usefixtures("configured")
+class TestOverlap:
+    def test_two_calls_with_default_settings(self, flavour, run, monkeypatch):
+        bank, sending, waiting = Bank(), threading.Event(), threading.Event()
+
+        @flavour.verified()
+        def charge(order: str) -> str:
+            sending.set()
+            assert waiting.wait(60)
+            return bank.charge(order)
+
+        first = in_background(charge, "a")
+        assert sending.wait(60)
+        write = current_ledger().write
+
+        def note_a_refusal(*args, **kwargs):
+            if not (reply := write(*args, **kwargs)).stored:
+                waiting.set()
+            return reply
+
+        monkeypatch.setattr(current_ledger(), "write", note_a_refusal)
+        assert [charge("a"), first.result()] == ["receipt-1"] * 2
+        assert len(bank.charges) == 1
+
+    def test_processes_that_also_create_the_ledger(self, workers):
+        twins = [
+            workers.start(shop.twin, 8, tool="unchecked", is_async=n % 2 == 1, lease=60)
+            for n in range(8)
+        ]
+        answers = [twin.answer() for twin in twins]
+        (effect,) = shop.entries("effects")
+        assert answers == [effect["receipt"]] * 8
+
+    def test_a_killed_owners_call_is_verified(self, workers):
+        killed = workers.start(shop.call, plan={"after a": "die"})
+        killed.dies()
+        assert shop.call(is_async=True) == killed.receipt
+        assert shop.effects() == ["a"]
+
+    def test_a_forked_child_does_not_share_its_parents_connections(self, ledger):
+        def count(call_id):
+            for expected in range(100):
+                found = ledger.read(call_id).record or Record(id=call_id, tool="t")
+                assert (found.id, found.repairs) == (call_id, expected)
+                assert ledger.write(replace(found, repairs=expected + 1), durable=False).stored
+            ledger.close()
+
+        ledger.read("connected")
+        fork = multiprocessing.get_context("fork")
+        children = [fork.Process(target=count, args=(name,), daemon=True) for name in "abc"]
+        for child in children:
+            child.start()
+        count("parent")
+        for child in children:
+            child.join(60)
+        assert [child.exitcode for child in children] == [0] * 3
+
+    def test_more_threads_than_connections(self, ledger):
+        ledger.read("connected")
+        together = threading.Barrier(120)
+
+        def claim(n):
+            together.wait()
+            mine = Record(id=str(n), tool="t", twin="twin")
+            return ledger.write(mine, durable=False, unless_held=["twin"]).stored
+
+        with ThreadPoolExecutor(120) as pool:
+            assert sum(pool.map(claim, range(120))) == 1
+
+
+@on("postgres", "pgbouncer", "valkey")
+@pytest.mark.usefixtures("run")
+class TestOnTheWire:
+    def test_each_operation_is_one_round_trip(self, proxy):
+        ledger, mine = current_ledger(), Record(id="a", tool="t", twin="twin", lane="lane")
+        proxy.requests.clear()
+        assert ledger.write(mine, durable=True, unless_held=["twin", "switch"]).stored
+        found = ledger.read("a").record
+        assert ledger.latest("lane", "b").record == found
+        assert list(ledger.scan("", [State.RUNNING])) == [found]
+        assert ledger.expired(10) == []
+        assert ledger.delete(found)
+        assert len(proxy.requests) == 6
+
+    def test_a_first_call_takes_two(self, proxy, flavour, monkeypatch):
+        monkeypatch.setattr("trueact._heartbeat._sweep", lambda ledger: None)
+        trueact.configure(lease=600)
+        proxy.requests.clear()
+        assert Bank().checked_tool(flavour)("a") == "receipt-1"
+        assert len(proxy.requests) == 2
+
+    @pytest.mark.parametrize("times", [1, 2])
+    @pytest.mark.parametrize(
+        "marker", [b'"attempts":1', b'"state":"applied"'], ids=["claim", "end"]
+    )
+    def test_a_lost_reply(self, proxy, flavour, marker, times):
+        proxy.lose = lambda request: marker in request and proxy.lost < times
+        bank = Bank()
+        charge = bank.tool(flavour)
+        assert [charge("a"), charge("a")] == ["receipt-1"] * 2
+        eventually(lambda: proxy.lost == times)
+        assert len(bank.requests) == len(stored(State.APPLIED)) == 1
+
+    def test_nothing_is_sent_on_a_claim_that_was_never_acknowledged(self, proxy, flavour):
+        proxy.lose = lambda request: b'"attempts":1' in request
+        bank = Bank()
+        charge = bank.tool(flavour)
+        with pytest.raises(LedgerError, match="was not sent"):
+            charge("a")
+        assert bank.requests == []
+        proxy.lose = lambda request: False
+        assert charge("a") == "receipt-1"
+        assert stored(*UNRESOLVED) == []
+
+
+@pytest.mark.usefixtures("run")
+class TestOutage:
+    def test_a_dead_server_stops_the_call_and_a_restart_keeps_the_claims(self, server, flavour):
+        trueact.configure(lease=0.5)
+        bank = Bank("lost_reply")
+        with pytest.raises(trueact.InDoubt):
+            bank.tool(flavour)("a")
+        server.kill()
+        with pytest.raises(LedgerError, match="was not sent"):
+            bank.tool(flavour)("b")
+        server.start()
+        assert bank.checked_tool(flavour)("a") == "receipt-1"
+        assert len(bank.requests) == 1
+
+    def test_a_crash_during_the_call_does_not_cost_the_result(self, server, flavour):
+        bank = Bank()
+
+        @flavour.verified()
+        def charge(order: str) -> str:
+            server.kill()
+            return bank.charge(order)
+
+        assert charge("a") == "receipt-1"
+        server.start()
+        assert charge("a") == "receipt-1"
+        assert len(bank.charges) == 1
+
+    def test_connections_from_before_a_restart_cause_no_error(self, server):
+        current_ledger().read("a")
+        server.kill()
+        server.start()
+        assert current_ledger().read("a").record is None
+
+    @pytest.mark.parametrize("is_connected", [True, False])
+    def test_a_stalled_server_is_an_error(self, server, monkeypatch, is_connected):
+        monkeypatch.setattr(_postgres_pool, "TIMEOUT", 1.0)
+        monkeypatch.setattr(_redis, "_TIMEOUT", 1.0)
+        ledger = current_ledger()
+        if is_connected:
+            ledger.read("a")
+        with server.stalled(), pytest.raises(LedgerError, match=r"(?i)timeout|silent"):
+            ledger.write(Record(id="stalled", tool="t", result="x" * 2**23), durable=True)
+        assert ledger.read("a").record is None  # And not the reply that came too late.
+
+
+@each_store
+@pytest.mark.usefixtures("configured", "run")
+class TestFormat:
+    def change(self, url, statement, *command):
+        if url.startswith("postgres"):
+            return sql(url, statement)
+        with redis.from_url(url) as client:
+            return client.execute_command(*command)
+
+    def test_a_newer_one_is_refused_untouched(self, url, flavour):
+        bank = Bank()
+        bank.tool(flavour)("a")
+        current_ledger().close()
+        self.change(
+            url, "UPDATE trueact.format SET version = 2", "HSET", "{trueact}:calls", "format", 2
+        )
+        dump = ("SELECT * FROM trueact.calls, trueact.format", "HGETALL", "{trueact}:calls")
+        before = self.change(url, *dump)
+        with pytest.raises(LedgerError, match=r"format 2.*Upgrade Trueact"):
+            bank.tool(flavour)("b")
+        assert (len(bank.requests), self.change(url, *dump)) == (1, before)
+
+    def test_a_damaged_record_is_not_taken_for_a_missing_one(self, url, flavour):
+        bank = Bank()
+        bank.tool(flavour)("a")
+        field = f"data {stored()[0].id}"
+        self.change(url, "UPDATE trueact.calls SET data = ''", "HDEL", "{trueact}:calls", field)
+        with pytest.raises(LedgerError, match="damaged"):
+            bank.tool(flavour)("a")
+        assert len(bank.charges) == 1
+
+    def test_an_emptied_ledger_is_logged(self, url, flavour, caplog):
+        charge = Bank().tool(flavour)
+        charge("a")
+        charge("b")
+        assert "trueact.ledger_replaced" not in caplog.text
+        self.change(url, "DROP SCHEMA trueact CASCADE", "FLUSHALL")
+        charge("c")
+        assert "trueact.ledger_replaced" in caplog.text
+
+
+class TestPasswords:
+    def shown(self, url, caplog):
+        """All that a failed call could show: its errors, their chains and fields, and the log."""
+        caplog.set_level("DEBUG")
+        with pytest.raises((ConfigError, LedgerError)) as caught:  # noqa: PT012
+            trueact.configure(ledger=url)
+            assert "hunter" not in repr(current_ledger())
+            with trueact.run():
+                trueact.verified(lambda: pytest.fail("sent"), name="never")()
+        texts, errors = [caplog.text], [caught.value]
+        for error in errors:
+            assert isinstance(error, trueact.TrueactError)  # A client's may hold a connection.
+            texts += [repr(error), repr(vars(error)), *traceback.format_exception(error)]
+            errors += filter(None, (error.__cause__, error.__context__))
+        return caught.value, "\n".join(texts)
+
+    @pytest.mark.parametrize("scheme", ["postgresql", "redis"])
+    @pytest.mark.parametrize(
+        "rest",
+        [
+            "me:a@hunter2@{address}",
+            "me:hunter2/a@{address}",
+            "me:12/hunter2@{address}",
+            "me:hunter2?a@{address}",
+            "me:hunter2#a@{address}",
+            "me:hunter2\0@{address}",
+            "me:hunter2",
+            "me:hunter2@[{address}",
+            "me:hunter2@{address}?unknown=1",
+            "{address}?password=a&hunter2=b",
+        ],
+    )
+    def test_in_a_malformed_url(self, scheme, rest, caplog):
+        (port,) = servers.free_ports(1)
+        error, text = self.shown(f"{scheme}://{rest.format(address=f'127.0.0.1:{port}')}", caplog)
+        assert isinstance(error, ConfigError)
+        assert "percent-encoded" in text
+        assert "hunter" not in text
+
+    @each_store
+    def test_a_wrong_one(self, url, caplog):
+        scheme, address = url.replace("postgres@", "").split("://")
+        _, text = self.shown(f"{scheme}://hunter2:hunter2@{address}", caplog)
+        assert "password" in text
+        assert "hunter" not in text
+
+    def test_an_encoded_one_works(self, flavour, run):
+        with servers.valkey("--requirepass", "a@b/c?d#e") as server:
+            trueact.configure(ledger=server.url.replace("redis://", "valkey://:a%40b%2Fc%3Fd%23e@"))
+            assert Bank().tool(flavour)("a") == "receipt-1"
+
+
+@pytest.mark.parametrize(
+    ("module", "scheme", "extra"),
+    [("psycopg", "postgres", "postgres"), ("redis", "valkey", "redis")],
+)
+def test_a_missing_extra_is_named(module, scheme, extra):
+    script = f"import sys; sys.modules[{module!r}] = None; import trueact\n"
+    script += f"trueact.configure(ledger='{scheme}://127.0.0.1')"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ConfigError" in done.stderr
+    assert f"pip install 'trueact[{extra}]'" in done.stderr
+
+
+@every_setup
+def test_the_clock_is_the_servers(url, monkeypatch):
+    with closing(open_ledger(url)) as ledger:
+        before = ledger.read("a").now
+        monkeypatch.setattr("time.time", lambda: 0.0)
+        written = ledger.write(Record(id="a", tool="t"), durable=False).now
+        assert before < written == ledger.read("a").record.updated_at <= ledger.read("a").now

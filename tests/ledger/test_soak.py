@@ -1,0 +1,40 @@
+"""A slice of benchmarks/soak.py."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import servers
+
+
+def soak(store):
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.soak", store, "--calls=500", "--restarts=1"],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout, done.stderr
+    return json.loads(done.stdout), done.returncode
+
+
+@pytest.mark.parametrize(
+    ("store", "program"), [("sqlite", None), ("postgres", "postgres"), ("valkey", "valkey-server")]
+)
+def test_kills_break_no_promise(store, program):
+    if program:
+        servers.find(program)
+    report, status = soak(store)
+    assert (set(report["broken"].values()), status) == ({0}, 0), report
+    assert report["calls"] == 500
+    assert min(report["effects"], report["overlapping"], report["faults"]) > 0
+
+
+def test_without_protection_it_finds_duplicates_and_false_successes():
+    report, status = soak("unprotected")
+    assert report["broken"]["duplicates"] > 0
+    assert report["broken"]["false successes"] > 0
+    assert status == 1

@@ -103,6 +103,21 @@ async def test_two_principals_with_one_key_are_distinct(stdio):
     assert numbers == ["receipt-1", "receipt-2", "receipt-1"]
 
 
+async def test_a_middlewares_tenant_scopes_a_business_key(stdio):
+    async def open_run(context, call_next):
+        async with trueact.run(tenant=(context.meta or {}).get("tenant")):
+            return await call_next(context)
+
+    server = trueact_mcp.protect(local(stdio))
+    server.middleware.append(open_run)
+    async with connect(server) as client:
+        results = [
+            await client.call_tool("safe_once", {"order": "a"}, meta={"tenant": tenant})
+            for tenant in ("east", "west", "east")
+        ]
+    assert [each.structured_content["number"][-1] for each in results] == ["1", "2", "1"]
+
+
 async def test_a_run_around_the_server_does_not_merge_its_clients(stdio):
     async with trueact.run(), connect(trueact_mcp.protect(local(stdio))) as client:
         for _ in range(2):
@@ -171,7 +186,10 @@ async def test_a_lost_result_is_a_success_to_a_trueact_client(http):
 
 
 @pytest.mark.parametrize("with_instrument", [False, True])
-async def test_the_native_form_protects_undecorated_tools(stdio, with_instrument, telemetry):
+async def test_the_native_form_protects_undecorated_tools_on_mcps_own_span(
+    stdio, with_instrument, telemetry, monkeypatch
+):
+    monkeypatch.setattr("mcp.shared._otel._tracer", telemetry.tracer)  # Chosen once, on import.
     if with_instrument:
         trueact.instrument()
     server, key = trueact_mcp.protect(local(stdio), policies={"charge": Policy()}), new_key()
@@ -181,7 +199,7 @@ async def test_the_native_form_protects_undecorated_tools(stdio, with_instrument
             assert not (await client.call_tool("charge", {"order": "a"}, meta=key)).is_error
     assert len(stdio.charges("a")) == 1
     served = [span for span in telemetry.spans() if span.attributes.get("trueact.key")]
-    assert len(served) == 2
+    assert [span.name for span in served] == ["tools/call charge"] * 2
     assert not telemetry.spans("invoke_agent")
 
 
@@ -208,29 +226,6 @@ async def test_a_client_and_a_server_in_one_process_do_not_wait_for_each_other(s
         result = await client.call_tool("safe_once", {"order": "fault"})
     assert result.structured_content == {"number": "receipt-1"}
     assert len(stdio.charges("fault")) == 1
-
-
-def test_mcps_own_span_is_enriched(stdio, tmp_path):
-    from tests.support.telemetry import run_script
-
-    script = f"""
-        import asyncio, pathlib, trueact_mcp
-        from mcp import Client
-        from opentelemetry import trace
-        from opentelemetry.sdk.trace import TracerProvider
-        from tests.frameworks.mcp.shop import Books, build
-
-        async def main():
-            server = trueact_mcp.protect(build(Books(pathlib.Path({str(tmp_path)!r}))))
-            async with Client(server) as client:
-                await client.call_tool("safe_charge", dict(order="a"))
-
-        trace.set_tracer_provider(TracerProvider())
-        asyncio.run(main())
-    """
-    run_script(script, TRUEACT_SPANS=tmp_path / "spans")
-    tagged = [s for s in spans_in(tmp_path / "spans") if "trueact.outcome" in s["attributes"]]
-    assert [span["name"] for span in tagged] == ["tools/call safe_charge"]
 
 
 async def test_the_trace_continues_in_the_server(shop, telemetry):

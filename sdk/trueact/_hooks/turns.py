@@ -66,7 +66,7 @@ class Turn:
         if isinstance(error, GeneratorExit) and (self._has_answered or ended._is_paused):
             error = None
         ended.__exit__(None, error, None)
-        if ended.outcome is None:
+        if ended.outcome in (None, "aborted"):  # A checkpointed run is resumed after an error too.
             with _lock:
                 _paused[ended.id, ended.conversation] = ended.calls
                 if len(_paused) > _MAX_PAUSED:

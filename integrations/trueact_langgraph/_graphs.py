@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackManager
-from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.messages import AIMessage
 from langgraph._internal._config import ensure_config
 from langgraph.callbacks import GraphCallbackHandler
 from langgraph.types import Command, StateSnapshot
 
 from trueact._hooks.turns import Turn
-from trueact_langgraph._messages import extended, final_answer, messages_in
+from trueact_langgraph._messages import extended, final_answer, messages_in, streamed
 
 # LangGraph copies a config's metadata into each checkpoint, where a resume finds it.
 _RUN_ID = "trueact_run_id"
@@ -129,7 +129,7 @@ class GraphCall:
         amended = extended(answer, addition)
         messages = [*messages_in(state)[:-1], amended]
         payloads = {
-            "messages": (AIMessageChunk(addition, id=answer.id), {"langgraph_node": _NODE}),
+            "messages": (streamed(addition, self._merged, answer.id), {"langgraph_node": _NODE}),
             "updates": {_NODE: {"messages": [amended]}},
             "values": {**state, "messages": messages} if isinstance(state, dict) else messages,
         }

@@ -1,10 +1,11 @@
 """Reading and amending LangChain's messages."""
 
+import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 from langgraph.types import Command
 
 from trueact._hooks.dispatch import REPEAT
@@ -33,6 +34,13 @@ def extended(message: _Message, text: str) -> _Message:
         content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
     )
     return message.model_copy(update={"content": more})
+
+
+def streamed(text: str, config: Any, id: str | None = None) -> AIMessage:
+    """More of an answer, for the "messages" stream. `stream_events` v3 drops bare chunks."""
+    if config.get("configurable", {}).get("__pregel_stream_messages_v2"):
+        return AIMessage(content=text, id=uuid.uuid4().hex)
+    return AIMessageChunk(content=text, id=id)
 
 
 def as_repeat(result: Any, call_id: str) -> Any:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware.types import AgentMiddleware, AgentState, PrivateStateAttr
-from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.messages import AIMessage
 from langgraph.config import get_config
 
 from trueact._hooks.options import Judge, Options
@@ -18,7 +18,7 @@ from trueact._hooks.turns import Turn, current_turn
 from trueact._policy import Policy
 from trueact._run import active_run
 from trueact_langgraph._graphs import thread_of
-from trueact_langgraph._messages import extended, final_answer
+from trueact_langgraph._messages import extended, final_answer, streamed
 from trueact_langgraph._tool_node import run_id_in, with_guarded_tool
 
 _MAX_OPEN = 1000
@@ -147,4 +147,5 @@ def _update(answer: AIMessage, addition: str) -> dict[str, Any] | None:
     if not addition:
         return None
     # The "messages" stream skips a message that it has sent, and sends a new one under any key.
-    return {"messages": [extended(answer, addition)], "trueact_notice": AIMessageChunk(addition)}
+    notice = streamed(addition, get_config())
+    return {"messages": [extended(answer, addition)], "trueact_notice": notice}

@@ -1,0 +1,73 @@
+import threading
+import time
+
+import trueact
+from tests.calls.doubts import dark_tool, in_doubt, orphan, rewrite
+from tests.support.bank import Bank
+from tests.support.flavours import eventually, in_background
+from trueact import LedgerError, Unknown, calls, verified
+from trueact._settings import current_ledger
+
+pytest_plugins = ["tests.support.telemetry"]
+
+COUNT, AGE = "trueact.calls.unresolved", "trueact.calls.unresolved.age"
+
+
+def read(telemetry, name):
+    return {each.attributes["gen_ai.tool.name"]: each.value for each in telemetry.points(name)}
+
+
+def test_the_gauges_rise_and_return_to_zero(telemetry, flavour, store):
+    bank, charge = dark_tool(flavour, "lost_reply", "lost_reply")
+    old, killed = in_doubt(charge, "A"), in_doubt(charge, "B")
+    rewrite(old, first_sent_at=time.time() - 3600)
+    orphan(killed)
+    eventually(lambda: read(telemetry, COUNT) == {"charge": 2})
+    calls.verify(old)  # A check that settles nothing does not make the call younger.
+    assert 3600 <= read(telemetry, AGE)["charge"] < 3900
+    bank.is_dark = False
+    calls.verify()
+    assert read(telemetry, COUNT) == read(telemetry, AGE) == {"charge": 0}
+
+
+def test_a_healthy_running_call_and_a_pause_count_for_nothing(telemetry):
+    release = threading.Event()
+
+    @verified
+    def send():
+        release.wait(60)
+
+    sending = in_background(send)
+    eventually(lambda: read(telemetry, COUNT))
+    calls.pause(send)
+    assert calls.find()[0].state == "running"
+    assert read(telemetry, COUNT) == {"send": 0}
+    release.set()
+    sending.result()
+
+
+def test_a_call_still_counts_while_it_is_being_verified(telemetry):
+    counts = []
+
+    def look():
+        counts.append(read(telemetry, COUNT)["send"])
+        return len(counts) > 1 or Unknown("down")
+
+    @verified(postcondition=look, retry=trueact.Retry(deadline=0))
+    def send():
+        raise TimeoutError
+
+    in_doubt(send)
+    calls.verify()
+    assert counts == [0, 1]
+
+
+def test_an_unreadable_ledger_is_not_reported_as_zero(telemetry, flavour, monkeypatch):
+    in_doubt(Bank("lost_reply").tool(flavour), "A")
+
+    def fail(*_):
+        raise LedgerError("down")
+
+    monkeypatch.setattr(current_ledger(), "scan", fail)
+    assert read(telemetry, COUNT) == {}
+    assert telemetry.events("trueact.gauges_failed")

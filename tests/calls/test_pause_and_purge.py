@@ -1,0 +1,82 @@
+import pytest
+
+import trueact
+from tests.calls.doubts import in_doubt
+from tests.support.bank import Bank
+from tests.support.flavours import eventually
+from trueact import ConfigError, Refused, _heartbeat, calls, verified
+
+
+def test_a_pause_stops_new_sends_and_not_replays(flavour, store, run):
+    bank = Bank()
+    charge = bank.tool(flavour)
+    charge("A")
+    calls.pause(charge.function, reason="incident 7", by="ana")
+    assert list(calls.paused().values()) == ["by ana: incident 7"]
+    assert charge("A") == "receipt-1"
+    with pytest.raises(Refused, match="paused"):
+        charge("B")
+    calls.purge(0, tool="another")
+    assert (len(bank.requests), len(calls.find("all"))) == (1, 1)
+    calls.resume("charge")
+    assert (charge("B"), calls.paused()) == ("receipt-2", {})
+
+
+def test_a_pause_stops_a_resend_that_is_under_way(flavour, run):
+    bank = Bank("lost_request")
+    charge = bank.checked_tool(flavour, postcondition=lambda: bool(calls.pause(charge.function)))
+    with pytest.raises(Refused, match="paused"):
+        charge("A")
+    assert len(bank.requests) == 1
+
+
+def test_a_pause_keeps_to_its_namespace_and_outlasts_a_purge(flavour):
+    charge = Bank().tool(flavour, key="order")
+    calls.pause(charge.function)
+    calls.purge(0)
+    with pytest.raises(Refused):
+        charge("A")
+    trueact.configure(namespace="other")
+    assert (charge("A"), calls.paused()) == ("receipt-1", {})
+
+
+def test_a_wrong_name_pauses_and_resumes_nothing():
+    @verified(name="refund_booking")
+    def refund(): ...
+
+    @verified(kind="read", name="look_at_order")
+    def look(): ...
+
+    with pytest.raises(calls.NotFound, match="Did you mean 'refund_booking'"):
+        calls.pause("refund_bokking")
+    with pytest.raises(ConfigError, match="is a read"):
+        calls.pause(look)
+    assert calls.paused() == {}
+    calls.pause("next_release", force=True)
+    with pytest.raises(calls.NotFound, match="Paused: next_release"):
+        calls.resume("next_relase")
+
+
+def test_purge_keeps_all_that_prevents_a_duplicate(flavour, store):
+    bank = Bank("lost_reply", "lost_reply")
+    charge, keyed = bank.tool(flavour), bank.tool(flavour, key="order", name="charge_by_order")
+    doubted, untold = in_doubt(charge, "A"), in_doubt(charge, "B", conversation="c")
+    calls.resolve(untold, applied=True, result="receipt-2", reason="seen")
+    with trueact.run():
+        charge("C"), keyed("D")
+    assert calls.purge() == calls.purge(3600) == 0
+    assert calls.purge(0) == 2
+    assert calls.purge(0) == 0
+    assert [each.id for each in calls.find()] == [doubted]
+    assert [each.arguments.get("order") for each in calls.find("applied")] == ["B", None]
+    with trueact.run(conversation="c"):
+        charge("B"), keyed("D")
+    assert len(bank.requests) == 4
+
+
+def test_purge_goes_by_the_retention(flavour, run, monkeypatch):
+    monkeypatch.setattr(_heartbeat, "_sweep", lambda ledger: None)
+    trueact.configure(retention=0.01)
+    Bank().tool(flavour)("A")
+    eventually(calls.purge)
+    assert calls.find("all") == []

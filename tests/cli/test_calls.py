@@ -1,0 +1,315 @@
+"""The operator's commands. Those that need a fresh process get one."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel, SecretBytes, SecretStr
+from typer.testing import CliRunner
+
+import trueact
+from tests.calls.doubts import in_doubt, record_of
+from tests.cli.test_command import command
+from tests.support.bank import Bank
+from tests.support.flavours import Flavour, eventually
+from trueact import Applied, Conflict, Retry, Unknown, calls, verified
+from trueact._record import State
+from trueact._settings import current_ledger
+from trueact.cli import app
+
+TESTS = Path(__file__).parents[1]
+SYNC = Flavour(is_async=False)
+
+
+def invoke(*arguments, status=0):
+    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert done.exit_code == status, done.output
+    return done.output
+
+
+class Shop:
+    """The application in tests/calls/shop.py, in a directory of its own."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        shutil.copy(TESTS / "calls" / "shop.py", folder)
+
+    def call(self, *arguments, **variables):
+        script = [sys.executable, "shop.py", *arguments]
+        environment = os.environ | variables
+        return subprocess.run(
+            script, cwd=self.folder, env=environment, capture_output=True, text=True
+        ).stdout
+
+    def command(self, *arguments, status=0, **variables):
+        # The script, unlike `python -m`, does not have the working directory on its path.
+        done = command(*arguments, cwd=self.folder, PYTHONSAFEPATH="1", **variables)
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout
+
+    def payments(self):
+        with closing(sqlite3.connect(self.folder / "provider.db")) as provider:
+            return provider.execute("SELECT invoice, key FROM payments").fetchall()
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return Shop(tmp_path)
+
+
+def test_the_runbook(shop):
+    """Runs each command on the page, in order, for calls whose workers died or timed out."""
+    page = (TESTS.parent / "docs" / "runbook.md").read_text()
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    steps = [shlex.split(line, comments=True)[1:] for line in blocks.splitlines()]
+
+    def follow(call="", **options):
+        words = {"ID": call, "myapp.tools": "shop"}
+        return shop.command(*(words.get(word, word) for word in steps.pop(0)), **options)
+
+    shop.call("pay:killed", TRUEACT_LEASE="1")
+    shop.call("pay_async:landed", "pay:lost", "wire:wired", "wire:unwired", OUTAGE="1")
+    ids = {each.arguments["invoice"]: each.id for each in calls.find()}
+    assert len(ids) == 5
+
+    listed = follow()
+    assert all(call in listed for call in ids.values())
+    shown = follow(ids["wired"][:8])
+    assert dict(shop.payments())["wired"] in shown
+    assert re.search(r"attempt +ambiguous: TimeoutError", shown)
+
+    assert "Paused: pay" in follow()
+    assert shop.call("pay:new") == "Refused\n"
+
+    verdicts = follow(status=1)
+    assert f"{ids['killed']}  pay  applied" in verdicts
+    assert f"{ids['landed']}  pay_async  applied" in verdicts
+    assert f"{ids['lost']}  pay  absent" in verdicts
+    assert verdicts.count("cannot be checked: the tool has no postcondition") == 2
+    assert len(shop.payments()) == 3
+
+    follow(ids["wired"])
+    follow(ids["unwired"])
+    follow()
+    assert follow() == "No unresolved calls.\n"
+    assert steps == []
+
+    results = shop.call(
+        "pay:killed", "pay_async:landed", "wire:wired", "pay:lost", "wire:unwired"
+    ).splitlines()
+    numbers = (1, 2, 1042, 4, 5)
+    assert results == [f"Payment(id='pay_{number}')" for number in numbers]
+    assert sorted(invoice for invoice, _ in shop.payments()) == sorted(ids)
+
+
+def test_watch_settles_calls_as_they_come_and_ends_on_ctrl_c(shop):
+    shop.call("pay_async:first", OUTAGE="1")
+    watch = ["calls", "verify", "--app", "shop", "--watch", "--interval", "0.1s"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "trueact", *watch],
+        cwd=shop.folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as watcher:
+        try:
+            eventually(lambda: len(calls.find("applied")) == 1, 60)
+            shop.call("pay_async:second", OUTAGE="1")
+            verdicts = [watcher.stdout.readline(), watcher.stdout.readline()]
+            watcher.send_signal(signal.SIGINT)
+            rest = watcher.communicate(timeout=60)[0]
+        finally:
+            watcher.kill()
+    assert [each.split()[1:] for each in verdicts] == [["pay_async", "applied"]] * 2
+    assert "Traceback" not in rest
+
+
+def test_json_is_all_that_is_on_standard_output(shop):
+    shop.call("pay:A", OUTAGE="1")
+    (shop.folder / "noisy.py").write_text("import shop\nprint('starting')")
+    (listed,) = json.loads(invoke("calls", "list", "--json"))
+    assert (listed["tool"], listed["state"]) == ("pay", "in_doubt")
+    (entry,) = json.loads(shop.command("calls", "verify", "--app", "noisy", "--json"))
+    assert (entry["id"], entry["state"]) == (listed["id"], "applied")
+    assert json.loads(invoke("calls", "list", "--json")) == []
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "calls list",
+        "calls show abcd",
+        "calls verify --app json",
+        "calls resolve abcd --absent --reason x",
+        "calls purge",
+        "pause pay --force",
+        "resume pay",
+    ],
+)
+def test_a_missing_ledger_is_named_and_not_created(words, tmp_path):
+    said = invoke(*words.split(), "--ledger", f"sqlite:///{tmp_path}/new/ledger.db", status=2)
+    assert f"There is no ledger at {tmp_path}/new/ledger.db" in said
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("calls list --state doubt", "Did you mean 'in_doubt'"),
+        ("calls list --older-than 5", "not a duration"),
+        ("calls list --ledger memory://", "inside one process"),
+        ("calls list --ledger sqlit://ana:hunter2@x", "Did you mean 'sqlite'"),
+        ("calls show ab", "at least 4"),
+        ("calls show ffff", "No call"),
+        ("calls show abcd", "2 ids begin with 'abcd'"),
+        ("calls verify", "--app MODULE"),
+        ("calls verify --app no_such_app", "Cannot import no_such_app"),
+        ("calls verify --app broken_app", "RuntimeError: cannot reach db://ana:**"),
+        ("calls resolve abcd1 --reason x", "either --applied or --absent"),
+        ("calls resolve abcd1 --applied --absent --reason x", "either --applied or --absent"),
+        ("calls resolve abcd1 --applied", "--reason"),
+        ("calls resolve abcd1 --applied ch_1 --reason x", "not JSON"),
+        ("calls resolve abcd1 --absent 1 --reason x", "has no result"),
+        ("pause bill_gest", "Did you mean 'bill_guest'? If the name is right, add --force."),
+        ("resume bill_guest", "is not paused"),
+    ],
+)
+def test_an_error_is_one_line(words, said, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    Path("broken_app.py").write_text("raise RuntimeError('cannot reach\\ndb://ana:hunter2@db/x')")
+    record = record_of(in_doubt(Bank("lost_reply").tool(SYNC, name="bill_guest"), "A"))
+    ledger = current_ledger()
+    assert ledger.delete(record)
+    for digit in "12":
+        ledger.write(replace(record, id="abcd" + digit * 28, version=0), durable=False)
+    output = invoke(*words.split(), status=2)
+    assert said in output
+    assert output.count("\n") == 1
+    assert "hunter2" not in output
+    assert [each.state for each in ledger.scan("", list(State))] == ["in_doubt"] * 2
+
+
+def everything_shown(call):
+    """What every command prints about a call that `verify` leaves unresolved."""
+    shown = [invoke("calls", "verify", "--app", "json", status=1)]
+    for extra in ([], ["--json"]):
+        shown += [invoke("calls", "list", *extra), invoke("calls", "show", call, *extra)]
+    return "".join(shown)
+
+
+def test_stored_text_stays_text():
+    text = "[bold]\x1b[2J\x9b\x7f\u202e\r\nforged\ud800"
+    answers = [Unknown("down")]
+
+    @verified(
+        postcondition=lambda: answers.pop() if answers else Conflict(text), retry=Retry(deadline=0)
+    )
+    def send_note(note, **more):
+        raise TimeoutError
+
+    call = in_doubt(send_note, text, conversation=text[:-1], **{"\x1b[1m": float("nan")})
+    shown = everything_shown(call)
+    invoke("calls", "resolve", call, "--applied", json.dumps(text), "--reason", text, "--by", text)
+    shown += invoke("pause", "send_note", "--reason", text) + invoke("calls", "show", call)
+    assert all(line.isprintable() for line in shown.split("\n"))
+    assert "\nforged" not in shown
+    assert r"conflict ([bold]\x1b[2J" in shown
+    assert json.loads(invoke("calls", "show", call, "--json"))["arguments"]["note"] == text
+
+
+def test_passwords_in_stored_urls_are_not_printed():
+    @verified
+    def migrate(source, target, page):
+        raise TimeoutError
+
+    urls = "pg://a:hunter2@db/x", "pg://db/x?password=hunter2", "http://shop:80/users/ana@mail"
+    shown = everything_shown(in_doubt(migrate, *urls))
+    assert "hunter2" not in shown
+    assert urls[2] in shown
+
+
+class Login(BaseModel):
+    user: str
+    phrase: SecretStr
+
+
+SECRET = "s3cr3t-9f2c"
+
+
+@pytest.mark.parametrize(
+    ("value", "options"),
+    [
+        (SecretStr(SECRET), {}),
+        (SecretBytes(SECRET.encode()), {}),
+        (Login(user="ana", phrase=SECRET), {}),
+        ([{"inner": SecretStr(SECRET)}], {}),
+        (SECRET, {"secrets": "pin"}),
+        (SECRET, {"secrets": "pin", "key": "pin"}),
+        ({"inner": [SECRET]}, {"secrets": "pin"}),
+    ],
+)
+def test_a_secret_is_never_stored_or_shown(value, options, tmp_path, caplog):
+    # The service repeats it in its error, in what a check finds and in its result.
+    answers = [Applied(f"set to {SECRET}"), Conflict(f"it is {SECRET}"), Unknown(SECRET)]
+
+    @verified(postcondition=lambda user: answers.pop(), retry=Retry(deadline=0), **options)
+    def set_pin(user, pin, memo):
+        raise TimeoutError(f"while setting {SECRET}")
+
+    call = in_doubt(set_pin, "ana", value, f"use {SECRET}")
+    shown = everything_shown(call)
+    shown += invoke("calls", "verify", "--app", "json", "--json") + invoke("calls", "show", call)
+    assert (calls.get(call).state, answers) == ("applied", [])
+    assert re.search(r"Not stored +pin, memo", shown)
+    stored = b"".join(each.read_bytes() for each in tmp_path.glob("ledger.db*"))
+    assert b"ana" in stored
+    assert SECRET.encode() not in stored
+    assert SECRET not in shown + caplog.text
+
+
+def test_a_credential_in_a_result_is_masked(run):
+    verified(name="issue_api_key")(lambda: {"api_key": SECRET, "id": 7})()
+    for extra in ([], ["--json"]):
+        shown = invoke("calls", "show", run.calls[0].key, *extra)
+        assert SECRET not in shown
+        assert '"id": 7' in shown
+
+
+def test_filters_pauses_and_purge():
+    charge = Bank("lost_reply").tool(SYNC, name="bill_guest")
+    call = in_doubt(charge, "A")
+    with trueact.run():
+        charge("B")
+    assert invoke("calls", "list", "--all").count("bill_guest") == 2
+    assert call in invoke("calls", "list", "--tool", "bill_guest", "--older-than", "0s")
+    assert invoke("calls", "list", "--older-than", "1h") == "No matching calls.\n"
+    assert invoke("pause") == "No tool is paused.\n"
+    invoke("pause", "bill_guest", "--by", "ana")
+    assert invoke("calls", "list").endswith("Paused: bill_guest, by ana\n")
+    assert invoke("calls", "purge", "--older-than", "0s") == "Purged 1 finished call.\n"
+    assert "in the namespace 'x'" in invoke("calls", "list", "--namespace", "x")
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "redis"])
+def test_an_unreachable_ledger_is_one_line_without_its_password(scheme):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"{scheme}://ana:hunter2@127.0.0.1:{deaf.getsockname()[1]}/0"
+        output = invoke("calls", "list", "--ledger", url, status=2)
+    assert output.startswith("Error: ")
+    assert output.count("\n") == 1
+    assert "hunter2" not in output

@@ -1,0 +1,172 @@
+"""Ledgers and provider keys outlive releases. A failure here would duplicate writes on upgrade."""
+
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+import trueact
+from tests.format.tools import (
+    RECEIPT,
+    AccountV1,
+    charge_v1,
+    checkout_v1,
+    close_v1,
+    greet_v1,
+    refund_v1,
+    service,
+)
+from trueact import (
+    Applied,
+    Conflict,
+    Conflicted,
+    KeyConflict,
+    LedgerError,
+    PartlyApplied,
+    Refused,
+    ResultLost,
+    calls,
+)
+from trueact._record import State
+from trueact._settings import current_ledger
+
+
+@pytest.fixture(autouse=True)
+def shop():
+    trueact.configure(namespace="shop")
+    service.reset()
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "ledger.db")) as database:
+        database.executescript(Path(__file__).with_name("format_1.sql").read_text())
+    return tmp_path / "ledger.db"
+
+
+def resumed(run="r1"):
+    return trueact.run(run, conversation="c1", tenant="acme")
+
+
+EXTRAS = {
+    "b": (1.0, None, True),
+    "a": {"é", "z"},
+    "at": datetime(2026, 1, 2, tzinfo=UTC),
+    "r": RECEIPT,
+}
+
+
+@pytest.mark.parametrize(
+    ("call", "keys"),
+    [
+        pytest.param(lambda: charge_v1("A"), ["27fc9a25-54d7-49cc-bb0d-3344c9f43a43"], id="run"),
+        pytest.param(
+            lambda: charge_v1("A", Decimal("9.50"), EXTRAS),
+            ["2e177174-556e-4c28-8300-16eb7be5079d"],
+            id="typed arguments",
+        ),
+        pytest.param(
+            lambda: greet_v1("A"), ["d0ae61fb-d835-4b5f-88c6-f72b8f70ea86"], id="conversation"
+        ),
+        pytest.param(
+            lambda: refund_v1("A", 500, "any"),
+            ["1a6b4775-7d28-44a8-8ea7-77f440b6f84e"],
+            id="tenant",
+        ),
+        pytest.param(
+            lambda: AccountV1("eu").charge_v1("A"),
+            ["7b3ad542-b5cb-4208-9526-d8c38bd13b9d"],
+            id="method",
+        ),
+        pytest.param(
+            lambda: checkout_v1("A"),
+            [
+                "5d41d0f0-dec3-4d30-899e-3157bb87a1c4",
+                "03ca6757-1dc0-4686-b9c3-9691cca8f9a1",
+                "7d3cbb99-432c-4236-b338-c39a5d676a70",
+            ],
+            id="steps",
+        ),
+    ],
+)
+def test_keys_are_fixed(call, keys):
+    with resumed():
+        call()
+    assert [key for _, key in service.requests] == keys
+
+
+def test_the_fixture_has_every_state(stored):
+    assert {each.state for each in current_ledger().scan("shop", list(State))} == set(State)
+
+
+def test_finished_calls_replay(stored):
+    service.verdicts = {"applied": True, "adopted": True}
+    with resumed():
+        assert charge_v1("applied", Decimal("9.5")) == RECEIPT
+    with resumed("r5"):
+        assert charge_v1("adopted") == RECEIPT
+    with resumed("later"):
+        assert greet_v1("greeted") == refund_v1("refunded", 500) == charge_v1("resolved") == RECEIPT
+        with pytest.raises(ResultLost):
+            refund_v1("tombstone", 500)
+        with pytest.raises(KeyConflict):
+            refund_v1("tombstone", 501)
+    assert service.requests == []
+
+
+@pytest.mark.parametrize(
+    ("order", "run"),
+    [("running", "r6"), ("in_doubt", "r4"), ("in_doubt", "later"), ("unverified", "r1")],
+)
+def test_doubts_are_verified_and_not_resent(stored, order, run):
+    service.verdicts[order] = Applied(RECEIPT)
+    with resumed(run):
+        assert charge_v1(order) == RECEIPT
+    assert service.requests == []
+    assert order not in [each.arguments.get("order") for each in calls.find()]
+
+
+@pytest.mark.parametrize(
+    ("order", "verdict", "error"),
+    [("partial", False, PartlyApplied), ("conflict", Conflict("twice"), Conflicted)],
+)
+def test_troubled_calls_are_not_resent(stored, order, verdict, error):
+    service.verdicts[order] = verdict
+    with resumed(), pytest.raises(error):
+        charge_v1(order)
+    assert service.requests == []
+
+
+@pytest.mark.parametrize("order", ["absent", "failed", "suspended"])
+def test_calls_without_effect_run_under_their_stored_key(stored, order):
+    (entry,) = [each for each in calls.find(order) if each.arguments["order"] == order]
+    with resumed():
+        charge_v1(order)
+    assert service.requests == [(order, entry.key)]
+    assert calls.get(entry.id).attempts == 2
+
+
+def test_steps_continue_where_they_stopped(stored):
+    with resumed():
+        assert checkout_v1("cart") == [RECEIPT] * 3
+    assert [order for order, _ in service.requests] == ["cart postage"]
+
+
+def test_a_pause_and_a_bar_still_hold(stored):
+    with resumed(), pytest.raises(Refused, match="paused"):
+        close_v1("A")
+    with resumed("r4"), pytest.raises(Refused, match="earlier call"):
+        charge_v1("reworded")
+    assert service.requests == []
+
+
+def test_a_newer_format_is_refused_untouched(stored):
+    with closing(sqlite3.connect(stored)) as database:
+        database.execute("PRAGMA user_version = 2")
+    before = stored.read_bytes()
+    with resumed(), pytest.raises(LedgerError, match="Upgrade"):
+        charge_v1("A")
+    assert (service.requests, stored.read_bytes()) == ([], before)

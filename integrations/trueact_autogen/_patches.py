@@ -24,6 +24,7 @@ PATCHES = [
     _patch(_AGENTS, "AssistantAgent._execute_tool_call", "_workbench", "execute_tool_call"),
     _patch(_AGENTS, "BaseChatAgent.run", "_turns", "run"),
     _patch(_AGENTS, "BaseChatAgent.run_stream", "_turns", "stream"),
+    _patch(_AGENTS, "BaseChatAgent.on_messages_stream", "_turns", "stream"),
     _patch(_AGENTS, "AssistantAgent.on_messages_stream", "_turns", "stream"),
     _patch(_AGENTS, "AssistantAgent.on_reset", "_turns", "forget"),
     _patch(_AGENTS, "AssistantAgent.load_state", "_turns", "forget"),

@@ -5,6 +5,8 @@ import contextvars
 from collections.abc import Iterator
 
 from autogen_core import MessageHandlerContext
+from opentelemetry import context as telemetry
+from opentelemetry import trace
 
 from trueact._hooks.turns import Turn, current_turn
 
@@ -30,7 +32,12 @@ def join_team() -> None:
         turn, context = _running[MessageHandlerContext.agent_id().key]
     except (RuntimeError, KeyError):  # Not inside a team.
         return
-    if turn is not current_turn():
-        for variable, value in context.items():
-            if variable.name.startswith("trueact_"):
-                variable.set(value)
+    if turn is current_turn():
+        return
+    for variable, value in context.items():
+        if variable.name.startswith("trueact_"):
+            variable.set(value)
+    # The runtime carries the trace along only if its own tracing is on.
+    teams = context.copy().run(trace.get_current_span)
+    if teams.get_span_context().trace_id != trace.get_current_span().get_span_context().trace_id:
+        telemetry.attach(trace.set_span_in_context(teams))

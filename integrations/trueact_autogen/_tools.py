@@ -49,7 +49,7 @@ class Guarded(wrapt.ObjectProxy):  # type: ignore[type-arg]
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
         tool = self.__wrapped__
         if isinstance(tool, FunctionTool) and not inspect.iscoroutinefunction(tool._func):
-            threaded = _Replacing(tool, _func=self._in_this_context(args))
+            threaded: Any = _Replacing(tool, _func=self._in_this_context(args))
             return await tool.__class__.run(threaded, args, cancellation_token)
         return await self._dispatch(args, lambda given: tool.run(given, cancellation_token))
 

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import uuid
-import weakref
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autogen_agentchat.agents import AssistantAgent, UserProxyAgent
-from autogen_agentchat.base import Response, TaskResult
+from autogen_agentchat.base import Response, TaskResult, Team
 from autogen_agentchat.messages import (
     BaseChatMessage,
     BaseTextChatMessage,
@@ -26,25 +25,25 @@ from trueact_autogen._teams import join_team, sharing_run
 class _Conversation:
     """AutoGen has no ids, so these last as long as the agent or team holds its history."""
 
+    owner: int  # A copy of the agent starts a conversation of its own.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     run: str | None = None
     cut_off: list[str] | None = None  # The last message, if an exception ended its run.
 
 
-_conversations: weakref.WeakKeyDictionary[Any, _Conversation] = weakref.WeakKeyDictionary()
-_watched: weakref.WeakKeyDictionary[Any, Options] = weakref.WeakKeyDictionary()
-
-
 def watch(runner: Any, options: Options) -> None:
     """Do for one agent or team what the patches do for all."""
-    if runner not in _watched:
+    if not hasattr(runner, "_trueact_options"):
         hooks: dict[str, Any] = {"run": run, "run_stream": stream, "on_messages_stream": stream}
         for name, hook in (
             hooks | dict.fromkeys(("reset", "on_reset", "load_state"), forget)
         ).items():
             if hasattr(runner, name):
                 setattr(runner, name, functools.partial(hook, getattr(runner, name), runner))
-    _watched[runner] = options
+    runner._trueact_options = options
+    for member in getattr(runner, "_participants", ()):
+        if isinstance(member, Team):  # It has to hand the run on to its own members.
+            watch(member, options)
 
 
 async def run(call: Any, runner: Any, /, **kwargs: Any) -> Any:
@@ -76,7 +75,7 @@ async def stream(call: Any, runner: Any, /, *args: Any, **kwargs: Any) -> AsyncG
 async def forget(call: Any, runner: Any, /, *args: Any, **kwargs: Any) -> None:
     """Another history is another conversation, perhaps with another user."""
     await call(*args, **kwargs)
-    _conversations.pop(runner, None)
+    runner._trueact_conversation = None
 
 
 @contextlib.contextmanager
@@ -85,7 +84,9 @@ def _turn(runner: Any, task: object) -> Iterator[Turn]:
     if current_turn() is not None:
         yield Turn(None, None)
         return
-    conversation = _conversations.setdefault(runner, _Conversation())
+    conversation = getattr(runner, "_trueact_conversation", None)
+    if conversation is None or conversation.owner != id(runner):
+        conversation = runner._trueact_conversation = _Conversation(id(runner))
     message = _texts(task)
     # A user proxy brings in new messages with no task.
     goes_on = not message and not any(isinstance(m, UserProxyAgent) for m in _members(runner))
@@ -178,4 +179,4 @@ def _options(runner: Any) -> Options | None:
         if (options := getattr(workbench, "_trueact_options", None))
         and (options.disclose or options.judge)
     )
-    return _watched.get(runner) or next(native, None)
+    return getattr(runner, "_trueact_options", None) or next(native, None)

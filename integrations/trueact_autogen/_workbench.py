@@ -16,7 +16,8 @@ from autogen_core.tools import (
     Workbench,
 )
 
-from trueact import ConfigError, Policy
+from trueact import ConfigError, Policy, TrueactError
+from trueact._context import dispatching
 from trueact._hooks.dispatch import REPEAT, Request, dispatch_async
 from trueact._hooks.options import Judge, Options
 from trueact._hooks.turns import current_turn
@@ -123,8 +124,12 @@ class VerifiedWorkbench(StaticStreamWorkbench):
         originals: dict[str, ToolResult] = {}
 
         async def invoke(arguments: dict[str, Any]) -> ToolResult | str:
-            result = await self._inner.call_tool(**request | {"arguments": arguments})
+            sent: dict[str, Any] = request | {"arguments": arguments}
+            result = await self._inner.call_tool(**sent)
             if result.is_error:
+                if (state := dispatching.get()) and any(call.error for call in state.calls):
+                    # A verified tool behind the workbench failed, and knows its own effect.
+                    raise TrueactError(result.to_text())
                 return result
             originals[text := result.to_text()] = result
             return text  # What the model reads is what is checked, stored and open to chaos.

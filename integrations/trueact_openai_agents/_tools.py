@@ -114,6 +114,7 @@ async def _dispatch(
         getattr(tool, "__wrapped__", tool.on_invoke_tool),
         tool.params_json_schema,
         tool.description,
+        target=_server_of(tool),
     )
     try:
         response = await dispatch_async(request, attempt)
@@ -127,6 +128,13 @@ async def _dispatch(
     if isinstance(value, str):  # Words for the model are not held to the tool's output schema.
         setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, True)
     return value
+
+
+def _server_of(tool: FunctionTool) -> str | None:
+    """By the name that it gives itself. The SDK's default name holds a command or a URL."""
+    server = tool._mcp_server_ref and tool._mcp_server_ref()
+    info = getattr(getattr(server, "session", None), "server_info", None)
+    return f"mcp:{info.name}" if info else None
 
 
 def _is_interrupted(context: ToolContext[Any]) -> bool:

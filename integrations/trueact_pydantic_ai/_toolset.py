@@ -19,7 +19,8 @@ class ProtectedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        definition, source = tool.tool_def, _function_schema(tool)
+        definition, origin = tool.tool_def, _origin(tool)
+        source, server = _function_schema(origin), getattr(origin.toolset, "server_info", None)
         # The model sees a lone model parameter as its fields, but it arrives here whole.
         is_flattened = source is not None and source.single_arg_name is not None
         request = Request(
@@ -29,6 +30,7 @@ class ProtectedToolset(WrapperToolset[Any]):
             source and source.function,
             {} if is_flattened else definition.parameters_json_schema,
             definition.description,
+            target=f"mcp:{server.name}" if server else None,
         )
         response = await dispatch_async(
             request, lambda given: self.wrapped.call_tool(name, given, ctx, tool), self.options
@@ -38,9 +40,13 @@ class ProtectedToolset(WrapperToolset[Any]):
         return _as_repeat(response.value) if response.is_repeat else response.value
 
 
-def _function_schema(tool: object) -> FunctionSchema | None:
+def _origin(tool: ToolsetTool[Any]) -> ToolsetTool[Any]:
     while hasattr(tool, "source_tool"):
         tool = tool.source_tool
+    return tool
+
+
+def _function_schema(tool: object) -> FunctionSchema | None:
     schema = getattr(getattr(tool, "call_func", None), "__self__", None)
     return schema if isinstance(schema, FunctionSchema) else None
 

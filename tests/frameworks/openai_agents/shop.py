@@ -7,8 +7,8 @@ from pathlib import Path
 from mcp.server.mcpserver import MCPServer
 from mcp.types import CallToolResult, TextContent
 
-server, charges = MCPServer("shop"), Path(sys.argv[1])
-declined = set()
+charges, declined = Path(sys.argv[1]), set()
+server = MCPServer(charges.name)
 
 
 @server.tool(structured_output=False)

@@ -266,11 +266,11 @@ def test_a_cancelled_stream_is_aborted(agents, telemetry, caplog):
     assert "Failed to detach context" not in caplog.text
 
 
-def shop(tmp_path, *orders):
+def shop(tmp_path, *orders, name="shop"):
     """What the model is shown by a real MCP server, and the charges that the server made."""
     from agents.mcp import MCPServerStdio
 
-    charges = tmp_path / "charges"
+    charges = tmp_path / name
     charges.touch()
     command = [str(Path(__file__).with_name("shop.py")), str(charges)]
     script = [[Use("charge", {"order": order})] for order in orders]
@@ -294,6 +294,11 @@ def test_an_mcp_tool_under_a_policy(tmp_path, telemetry):
     assert [DOUBT in each for each in results[4:]] == [True, True]
     outcomes = ["success", "success", "reported", "success", "reported", "reported"]
     assert calls(telemetry, "charge") == outcomes
+
+
+def test_two_mcp_servers_do_not_share_a_tool_of_one_name(tmp_path, run):
+    trueact.instrument(policies={"charge": Policy()})
+    assert [shop(tmp_path, "a", name=name)[1] for name in ("north", "south")] == [["a"], ["a"]]
 
 
 def test_an_mcp_tool_with_no_policy_is_repeated_and_chaos_spoils_its_text(agents, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 import trueact
 from tests.support.flavours import Flavour
-from trueact import _settings
+from trueact import _names, _settings
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +16,9 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("TRUEACT_LEDGER", f"sqlite:///{tmp_path}/ledger.db")
     yield
     _settings.reset()
+    # A traceback or a framework's cache can keep a test's tools alive, and their names taken.
+    for functions in _names._functions.values():
+        functions -= {each for each in functions if "<locals>" in each.__qualname__}
 
 
 @pytest.fixture(params=["sync", "async"])

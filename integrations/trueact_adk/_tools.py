@@ -21,7 +21,7 @@ from google.adk.tools.tool_context import ToolContext
 from google.adk.utils._sync_runner import resolve_sync_callable_runner, use_sync_callable_runner
 from google.adk.workflow._errors import NodeInterruptedError
 
-from trueact._conventions import awaits_approval, error_key_fails, reports_failure
+from trueact._conventions import error_key_fails, is_placeholder, reports_failure
 from trueact._decorator import tool_of
 from trueact._hooks.dispatch import REPEAT, Request, Response, dispatch, dispatch_async
 from trueact._hooks.options import Options, in_force
@@ -115,7 +115,7 @@ async def _carry(call: _Call, arguments: dict[str, Any], function: Any, invoke: 
 
     async def run(given: dict[str, Any]) -> Any:
         result = await invoke(given)
-        if not is_verified and awaits_approval({"context": call.context}):
+        if not is_verified and is_placeholder(None, {"context": call.context}):
             raise _Paused(result)
         return result
 

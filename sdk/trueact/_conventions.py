@@ -56,9 +56,9 @@ def is_pause(error: BaseException) -> bool:
     return not _PAUSES.isdisjoint(lineage(type(error)))
 
 
-def awaits_approval(injected: Mapping[str, Any]) -> bool:
-    """Whether the tool asked ADK for a confirmation or a login, so its result is a placeholder."""
-    return any(
+def is_placeholder(result: object, injected: Mapping[str, Any]) -> bool:
+    """Whether the tool only asked for something: MCP input, or an ADK confirmation or login."""
+    return "mcp_types.InputRequiredResult" in lineage(type(result)) or any(
         "google.ReadonlyContext" in lineage(type(context))
         and getattr(context, "function_call_id", None)
         in getattr(getattr(context, "actions", None), requests, ())
@@ -79,8 +79,6 @@ def reports_failure(result: object) -> bool:
             return True
         succeeded = result.get("ok"), result.get("success")
         return any(flag is False for flag in succeeded) or result.get("isError") is True
-    if "mcp_types.InputRequiredResult" in lineage(type(result)):
-        return True  # It only asks the client a question, so it must never be replayed.
     if "langchain_core.ToolMessage" in lineage(type(result)):
         return getattr(result, "status", None) == "error"
     return getattr(result, "is_error", None) is True or getattr(result, "isError", None) is True

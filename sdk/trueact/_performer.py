@@ -28,7 +28,7 @@ from trueact._commands import (
     Value,
 )
 from trueact._context import Current, Frame, Steps, entered
-from trueact._conventions import awaits_approval, is_pause, reports_failure
+from trueact._conventions import is_pause, is_placeholder, reports_failure
 from trueact._errors import ConfigError, ResultLost
 from trueact._record import Ending, Record
 from trueact._runtimes import Job, Overdue, Raised, Runtime
@@ -185,7 +185,8 @@ class Performer:
                 _refuse_unstarted(value, self._tool.label)
         except ConfigError as error:
             return Attempt(Ending.NO_EFFECT, error=error, label="ConfigError")
-        if awaits_approval({name: self._arguments.values[name] for name in self._tool.injected}):
+        injected = {name: self._arguments.values[name] for name in self._tool.injected}
+        if is_placeholder(value, injected):
             return Attempt(Ending.PAUSED, Value(value, None), passes=True)
         if not command.repair and self._holds(self._tool.policy.failed or reports_failure, value):
             return Attempt(Ending.ERROR, Value(value, None), label="tool_error")

@@ -120,6 +120,5 @@ def _exists(module: str) -> bool:
 def _cannot_hook(patch: Patch) -> ConfigError:
     return ConfigError(
         f"Cannot hook {patch.package}: this version has no {patch.module}.{patch.attribute}, so its"
-        " tools would go unprotected. Install a version that Trueact's extra for it allows, or use"
-        " the native forms instead of instrument()."
+        " tools would go unprotected. Install a version that Trueact's extra for it allows."
     )

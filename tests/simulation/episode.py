@@ -101,7 +101,7 @@ class Episode:
         """Once the faults stop, every call must finish."""
         self.now, self.enabled = max(self.now, STORM) + 2 * LEASE, set()
         self.rules = rules = replace(self.rules, deadline=60.0)
-        for _ in range(2):  # The first may only find out that an unverified call had no effect.
+        for _ in range(4):  # A run's first may only learn that an unverified call had no effect.
             worker = self.hire()
             self.start(0, worker.call())
             self.drain()

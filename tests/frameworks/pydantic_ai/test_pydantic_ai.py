@@ -47,6 +47,14 @@ def ask(agent, prompt="Pay.", **options):
     return asyncio.run(agent.run(prompt, **options))
 
 
+def events_of(agent):
+    async def read():
+        async with agent.run_stream_events("Pay.") as events:
+            return [event async for event in events]
+
+    return asyncio.run(read())
+
+
 def runs(telemetry, attribute="trueact.outcome"):
     spans = [
         each for each in telemetry.spans("invoke_agent") if "trueact.run.id" in each.attributes
@@ -126,6 +134,19 @@ def test_a_run_keeps_its_id_through_two_pauses(ai, telemetry, mode):
     assert len(bank.charges) == 1
     assert runs(telemetry) == [None, None, "success"]
     assert len(set(runs(telemetry, "trueact.run.id"))) == 1
+
+
+def test_a_message_sent_with_an_approval_starts_a_run_that_its_own_resume_keeps(ai, telemetry):
+    script = Script([CHARGE], [Use("charge", {"order": "b"})], "Done.")
+    tool = ai.Tool(cashier(Bank()), requires_approval=True)
+    agent = ai.Agent(script.model, tools=[tool], output_type=[str, ai.DeferredToolRequests])
+    result = ask(agent)
+    for prompt in ("And b.", None):
+        approved = ai.DeferredToolResults(approvals={result.output.approvals[0].tool_call_id: True})
+        history = result.all_messages()
+        result = ask(agent, prompt, message_history=history, deferred_tool_results=approved)
+    first, second, resumed = runs(telemetry, "trueact.run.id")
+    assert first != second == resumed
 
 
 def test_a_failed_run_that_is_continued_from_its_messages_is_the_same_run(ai):
@@ -218,17 +239,12 @@ def test_an_answer_that_a_validator_rejects_does_not_use_up_the_disclosure(ai):
             raise ai.ModelRetry("Again.")
         return output
 
-    assert ask(agent).output.startswith("Done.\n\ncharge may or may not")
+    assert events_of(agent)[-1].result.output.startswith("Done.\n\ncharge may or may not")
 
 
 def test_a_stream_of_events_has_the_disclosure_inside_its_text_part(ai):
     agent = in_doubt(Script([CHARGE], "Done."))
-
-    async def read():
-        async with agent.run_stream_events("Pay.") as events:
-            return [event async for event in events]
-
-    *_, delta, end, last = asyncio.run(read())
+    *_, delta, end, last = events_of(agent)
     assert DOUBT in delta.delta.content_delta
     assert end.part.content == last.result.output == "Done." + delta.delta.content_delta
 

@@ -157,8 +157,7 @@ def resolve(
             raise ConfigError("Give --reason TEXT: how you know.")
         value = NO_RESULT if result is None else _parsed(result)
         entry = calls.resolve(_full_id(call), applied=applied, result=value, reason=reason, by=by)
-        then = "will not be sent" if applied else "will be sent"
-        say(f"{entry.id} is {entry.state}. A repeat of the call {then}.")
+        say(f"{entry.id} is {entry.state}.{'' if applied else ' A repeat will be sent at once.'}")
 
 
 @app.command()

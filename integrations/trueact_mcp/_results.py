@@ -30,7 +30,7 @@ def asks_for_input(result: object) -> bool:
 
 
 def is_error(result: object) -> bool:
-    return getattr(result, "is_error", None) is True or getattr(result, "isError", None) is True
+    return getattr(result, "is_error" if hasattr(result, "is_error") else "isError", None) is True
 
 
 def effect_of(result: Any) -> object:

@@ -79,7 +79,7 @@ _FAILURES: dict[Answer, tuple[type[TrueactError], str, str]] = {
         ConfigError,
         "{tool} was not run: another object or closure made the same call, and the ledger"
         " cannot tell them apart. Give each a `trueact_id` attribute that names its account or"
-        " target, or give each closure its own name=...",
+        " target.",
         "",
     ),
     Answer.LEDGER_DOWN: (

@@ -81,7 +81,7 @@ def reports_failure(result: object) -> bool:
         return any(flag is False for flag in succeeded) or result.get("isError") is True
     if "langchain_core.ToolMessage" in lineage(type(result)):
         return getattr(result, "status", None) == "error"
-    return getattr(result, "is_error", None) is True or getattr(result, "isError", None) is True
+    return getattr(result, "is_error" if hasattr(result, "is_error") else "isError", None) is True
 
 
 def _names_injected_type(annotation: Any) -> bool:

@@ -702,6 +702,7 @@ class Machine:
             found = seen.record
             if found is None or _yields_to_sender(found, mine):
                 late = replace(mine, version=found.version if found else 0)
+                late.history = _merged(mine.history, found.history if found else ())
             else:
                 late = found.with_events(Event(self._ledger_time(), "late", mine.state))
                 if found.state in _DONE and found.last_send == mine.last_send:

@@ -26,10 +26,11 @@ class Proxy:
     """Counts round trips, and hangs up in place of the replies that `lose` chooses."""
 
     def __init__(self):
-        self.url, self.requests, self.lost = None, [], 0
+        self.url, self.requests, self.lost, self.connections = None, [], 0, 0
         self.lose = lambda request: False
 
     def relay(self, client, server):
+        self.connections += 1
         request = b""
         while True:
             sender = select.select([client, server], [], [])[0][0]

@@ -73,10 +73,17 @@ def test_a_server_that_may_forget_gets_one_warning(admin, caplog, monkeypatch, c
     assert (advice or "") in caplog.text
 
 
-def test_it_works_with_few_rights(admin, flavour):
-    rights = "-@all +@read +@write +@connection +eval +time +info resetkeys ~{trueact}:*"
-    admin.execute_command("ACL", "SETUSER", "default", *rights.split())
-    assert Bank().tool(flavour)("a") == "receipt-1"
+@on("valkey", "cluster")
+def test_the_documented_rights_are_enough(url, cluster):
+    rights = "+@read +@write +@connection +eval +time +info ~{trueact}:*"
+    nodes = [url]
+    if url == cluster[0].url:
+        rights, nodes = f"{rights} +cluster|slots", [each.url for each in cluster]
+    for node in nodes:
+        with redis.from_url(node) as client:
+            client.execute_command("ACL", "SETUSER", "app", "on", ">secret", *rights.split())
+    trueact.configure(ledger=url.replace("//", "//app:secret@"))
+    assert trueact.verified(Bank().charge)("a") == "receipt-1"
 
 
 @pytest.mark.parametrize("path", ["/ledger", "/0/1"])

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import pytest
 import redis
+import trustme
 
 import trueact
 from tests.ledger import shop
@@ -99,7 +100,7 @@ class TestOverlap:
         assert shop.call(is_async=True) == killed.receipt
         assert shop.effects() == ["a"]
 
-    def test_a_forked_child_does_not_share_its_parents_connections(self, ledger):
+    def test_a_parent_and_its_forked_children_work_side_by_side(self, ledger):
         def count(call_id):
             for expected in range(100):
                 found = ledger.read(call_id).record or Record(id=call_id, tool="t")
@@ -143,6 +144,18 @@ class TestOnTheWire:
         assert ledger.expired(10) == []
         assert ledger.delete(found)
         assert len(proxy.requests) == 6
+
+    def test_a_forked_child_neither_uses_nor_closes_its_parents_connection(self, proxy):
+        def use_and_close():
+            stored()
+            current_ledger().close()
+
+        child = multiprocessing.get_context("fork").Process(target=use_and_close, daemon=True)
+        child.start()
+        child.join(60)
+        assert (child.exitcode, proxy.connections) == (0, 2)
+        stored()
+        assert proxy.connections == 2
 
     def test_a_first_call_takes_two(self, proxy, flavour, monkeypatch):
         monkeypatch.setattr("trueact._heartbeat._sweep", lambda ledger: None)
@@ -332,3 +345,24 @@ def test_the_clock_is_the_servers(url, monkeypatch):
         monkeypatch.setattr("time.time", lambda: 0.0)
         written = ledger.write(Record(id="a", tool="t"), durable=False).now
         assert before < written == ledger.read("a").record.updated_at <= ledger.read("a").now
+
+
+@pytest.mark.parametrize("store", ["postgres", "valkey"])
+def test_over_tls(store):
+    authority, (port,) = trustme.CA(), servers.free_ports(1)
+    with servers.workspace(unprivileged=True) as keys:
+        pem = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+        keys.write("server.pem", pem.bytes().decode())
+        keys.write("ca.pem", authority.cert_pem.bytes().decode())
+        key, ca = keys.path / "server.pem", keys.path / "ca.pem"
+        key.chmod(0o600)
+        if store == "postgres":
+            starting = servers.postgres("ssl=on", f"ssl_cert_file={key}", f"ssl_key_file={key}")
+            url = "{}?sslmode=verify-full&sslrootcert={}"
+        else:
+            files = ("--tls-cert-file", key, "--tls-key-file", key)
+            starting = servers.valkey("--tls-port", str(port), "--tls-auth-clients", "no", *files)
+            url = f"rediss://127.0.0.1:{port}?ssl_ca_certs={{1}}"
+        with starting as server, closing(open_ledger(url.format(server.url, ca))) as ledger:
+            assert ledger.write(Record(id="a", tool="t", result="x" * 2**22), durable=True).stored
+            assert len(ledger.read("a").record.result) == 2**22

@@ -1,6 +1,6 @@
 """What is particular to Redis and Valkey: eviction, persistence, resends and Cluster."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import redis
@@ -9,7 +9,7 @@ import trueact
 from tests.ledger.stores import on, proxied
 from tests.support import servers
 from tests.support.bank import Bank
-from tests.support.flavours import eventually
+from tests.support.flavours import eventually, in_background
 from trueact import ConfigError, LedgerError
 from trueact._record import Record, State
 from trueact.ledger._urls import open_ledger
@@ -71,6 +71,23 @@ def test_a_server_that_may_forget_gets_one_warning(admin, caplog, monkeypatch, c
     assert [charge("a"), charge("b")] == ["receipt-1", "receipt-2"]
     assert caplog.text.count("trueact.ledger_not_durable") == bool(advice)
     assert (advice or "") in caplog.text
+
+
+def test_a_server_that_is_still_loading_gets_no_warning(caplog, monkeypatch):
+    monkeypatch.setattr("trueact._telemetry.logs._said", set())
+    with servers.valkey("--key-load-delay", "500") as server, redis.from_url(server.url) as client:
+        with client.pipeline(transaction=False) as pipeline:
+            for n in range(4000):
+                pipeline.set(str(n), "")
+            pipeline.execute()
+        server.kill()
+        starting = in_background(server.start)
+        with closing(open_ledger(server.url)) as ledger:
+            while not starting.done():
+                with suppress(LedgerError):
+                    ledger.read("a")
+            assert ledger.read("a").record is None
+    assert "trueact.ledger_not_durable" not in caplog.text
 
 
 @on("valkey", "cluster")

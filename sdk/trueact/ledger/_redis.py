@@ -238,7 +238,10 @@ def _connect(url: str) -> Any:
 
 
 def _durability_advice(node: Any) -> str | None:
-    if not node.info("persistence").get("aof_enabled"):
+    persistence = node.info("persistence")
+    if persistence.get("loading"):  # Until it has finished, it reports no append-only file.
+        raise redis.BusyLoadingError("the server is still loading its data")
+    if not persistence.get("aof_enabled"):
         return "A restart forgets calls, which then run again. Set appendonly yes."
     with contextlib.suppress(redis.ResponseError):  # Hosted servers often forbid CONFIG.
         found = node.config_get("*appendfsync*")

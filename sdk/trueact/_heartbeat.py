@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 
 from trueact._errors import LedgerError
 from trueact._forking import in_child
-from trueact._protocol import renewal
+from trueact._protocol import BEATS_PER_LEASE, renewal
 from trueact._record import Record
 from trueact._telemetry import gauges
 from trueact._telemetry.logs import log
 from trueact.ledger._expiry import sweep
 from trueact.ledger._interface import Ledger
 
-_BEATS_PER_LEASE = 4
+_RETRY_SECONDS = 0.1
 _SWEEP_INTERVAL = 600.0
 _IDLE_SECONDS = 2.0
 
@@ -27,6 +27,7 @@ class _Claim:
     ledger: Ledger
     record: Record
     due: float
+    is_failing: bool = False
 
 
 class Heartbeat:
@@ -43,7 +44,7 @@ class Heartbeat:
         """Renew the claim that was just written, until `drop`."""
         gauges.watch(ledger, record)
         now = time.monotonic()
-        claim = _Claim(ledger, replace(record), now + record.lease / _BEATS_PER_LEASE)
+        claim = _Claim(ledger, replace(record), now + record.lease / BEATS_PER_LEASE)
         with self._changed:
             self._claims[record.owner] = claim
             if self._wakes_at is None:
@@ -64,11 +65,15 @@ class Heartbeat:
     def _beat(self) -> None:
         while (claims := self._wait_for_due_claims()) is not None:
             for claim in claims:
-                claim.due = time.monotonic() + claim.record.lease / _BEATS_PER_LEASE
+                claim.due = time.monotonic() + claim.record.lease / BEATS_PER_LEASE
                 try:
                     self._renew(claim)
+                    claim.is_failing = False
                 except Exception as error:  # One bad renewal must not end all the others.
-                    log("warning", "trueact.lease_not_renewed", error=type(error).__name__)
+                    if not claim.is_failing:
+                        log("warning", "trueact.lease_not_renewed", error=type(error).__name__)
+                    claim.is_failing = True
+                    claim.due = min(claim.due, time.monotonic() + _RETRY_SECONDS)
 
     def _wait_for_due_claims(self) -> list[_Claim] | None:
         with self._changed:

@@ -44,6 +44,7 @@ from trueact._errors import LedgerError
 from trueact._record import MAX_HISTORY, Ending, Event, Record, Reply, State
 
 PATIENCE_WITHOUT_SETTLE = 5.0
+BEATS_PER_LEASE = 4
 _UNREADABLE_READS = 3
 _LEDGER_TRIES = 3
 _COMPLETION_PATIENCE = 60.0
@@ -307,9 +308,12 @@ class Machine:
     def _take_over(self, found: Record, guards: tuple[str, ...] = ()) -> Flow[None]:
         self.record = replace(found)
         self._claim()
+        # An outage of the ledger lapses healthy owners' leases too. Give one a beat to come back.
+        grace = found.lease / BEATS_PER_LEASE
         if found.ending is None and found.attempts:
             self._record_ending(Attempt(Ending.CUT_OFF, label="lease lapsed"))
-        self._ended = min(self.now, self._local(self.record.ended_at or 0.0))
+            self.record.ended_at = self._ledger_time() + grace
+        self._ended = min(self.now + grace, self._local(self.record.ended_at or 0.0))
         yield from self._save(guards=guards)
 
     def _verify_earlier(self, found: Record) -> Flow[Outcome | None]:

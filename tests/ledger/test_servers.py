@@ -4,6 +4,7 @@ import multiprocessing
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -366,3 +367,27 @@ def test_over_tls(store):
         with starting as server, closing(open_ledger(url.format(server.url, ca))) as ledger:
             assert ledger.write(Record(id="a", tool="t", result="x" * 2**22), durable=True).stored
             assert len(ledger.read("a").record.result) == 2**22
+
+
+def test_a_slow_owner_keeps_its_call_through_an_outage_longer_than_its_lease():
+    effects, entered, go = [], threading.Event(), threading.Event()
+
+    @trueact.verified(key="order", postcondition=lambda: bool(effects), settle=0)
+    def charge(order: str) -> None:
+        if not entered.is_set():
+            entered.set()
+            go.wait(60)
+        effects.append(order)
+
+    with servers.valkey() as server:
+        trueact.configure(ledger=server.url, lease=6)
+        owner = in_background(charge, "a")
+        entered.wait(30)
+        server.kill()
+        time.sleep(6.1)
+        server.start()
+        twin = in_background(charge, "a")
+        time.sleep(2.5)  # Longer than the twin waits before it takes absence for final.
+        go.set()
+        assert owner.result(60) is twin.result(60) is None
+    assert effects == ["a"]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import json
 from collections.abc import AsyncGenerator, Callable
 from contextvars import ContextVar
 from typing import Any, Self
@@ -84,16 +85,22 @@ class Invocation(Turn):
             self._awaits_job = True
         elif not (texts and event.is_final_response()):
             self._owes_answer |= bool(event.get_function_responses() or event.output is not None)
+            if event.get_function_responses() and event.is_final_response():
+                self._has_answered = True  # It skips summarization, so callers stop reading here.
         else:
             self._awaits_job = self._owes_answer = False
             answer = "".join(texts.values())
             if notice := await self._notice(answer):
                 if chunk is not None:  # Whoever shows the chunks skips the whole text after them.
                     self._extra_chunk = _saying(chunk, [Part(text=notice)])
-                if answer.lstrip().startswith(("{", "[")):  # Structured output must still parse.
+                if _is_json(answer):  # Structured output must still parse.
                     return _saying(event, [*parts, Part(text=notice)])
                 last = max(texts)
                 parts[last] = parts[last].model_copy(update={"text": texts[last] + notice})
+                state = event.actions.state_delta
+                for key in [key for key, saved in state.items() if isinstance(saved, str)]:
+                    if state[key] == answer:  # The agent's `output_key`.
+                        state[key] += notice
                 return _saying(event, parts)
         return None
 
@@ -170,6 +177,13 @@ def _asks_person(event: Event) -> bool:
     return bool(actions.requested_tool_confirmations or actions.requested_auth_configs) or any(
         (call.name or "").startswith("adk_request_") for call in event.get_function_calls()
     )
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict | list)
+    except ValueError:
+        return False
 
 
 def _saying(event: Event, parts: list[Part]) -> Event:

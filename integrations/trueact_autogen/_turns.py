@@ -14,6 +14,7 @@ from autogen_agentchat.messages import (
     BaseTextChatMessage,
     ModelClientStreamingChunkEvent,
     ThoughtEvent,
+    UserInputRequestedEvent,
 )
 
 from trueact._hooks.options import Options, in_force
@@ -108,8 +109,18 @@ async def _disclosing(
     """Only the next event shows that a message was the last, so after a failure each waits."""
     held: Any = None
     chunk: ModelClientStreamingChunkEvent | None = None  # The last of the latest message.
+    amended: dict[str, Any] = {}
     try:
         async for event in events:
+            # The user is about to reply to this message, so it is an answer too.
+            if isinstance(event, UserInputRequestedEvent) and held is not None:
+                added = await turn.disclosure_async(held.content)
+                if added and chunk is not None:
+                    yield chunk.model_copy(update={"id": str(uuid.uuid4()), "content": added})
+                held = amended[held.id] = _extended(held, added)
+            if amended and isinstance(event, TaskResult):
+                messages = [amended.get(each.id, each) for each in event.messages]
+                event = event.model_copy(update={"messages": messages})
             if isinstance(event, Response | TaskResult):
                 event, added = await _disclosed(turn, event)
                 if added and chunk is not None:

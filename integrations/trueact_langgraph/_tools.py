@@ -79,10 +79,10 @@ class _ToolCall:
         has_artifact = self._tool.response_format == "content_and_artifact"
         content, artifact = response.value, None
         if has_artifact and isinstance(content, tuple):  # A stand-in for a lost result is not one.
-            content, artifact = content
+            content, artifact = content + ("", None)[len(content) :]  # Chaos may have cut it short.
         if response.error is not None:
             if call_id is None:
-                raise TrueactError(response.error)
+                raise response.cause or TrueactError(response.error)
             content = ToolMessage(response.error, name=name, tool_call_id=call_id, status="error")
         elif response.is_repeat and call_id is not None:
             content = _format_output(content, artifact, call_id, name, "success")

@@ -51,6 +51,7 @@ class Response:
     value: Any = None
     error: str | None = None
     is_repeat: bool = False
+    cause: TrueactError | None = None  # For a caller that is code and not a model.
 
 
 def dispatch(
@@ -170,7 +171,11 @@ def _as_given(request: Request, arguments: dict[str, Any]) -> dict[str, Any]:
     filled = {
         name: value for name, value in _defaults(request).items() if name not in request.arguments
     }
-    return {name: value for name, value in arguments.items() if filled.get(name, ...) != value}
+    return {
+        name: value
+        for name, value in arguments.items()
+        if name not in filled or filled[name] != value
+    }
 
 
 def _respond(state: Dispatch, value: Any) -> Response:
@@ -187,7 +192,7 @@ def _explain(state: Dispatch, error: Exception) -> Response | None:
     if isinstance(error, TrueactError):
         if isinstance(error, ConfigError):
             log("error", "trueact.wrong_use", tool=state.tool, problem=str(error))
-        return Response(error=str(error))
+        return Response(error=str(error), cause=error)
     is_protected = call is not None and call.key is not None and not is_observing()
     if call is None or not is_protected or is_pause(error) or not _failures.is_ambiguous(error):
         return None

@@ -20,7 +20,9 @@ class Unprotected(Invocation):
         performer = self._performer
         performer.is_recorded = performer.is_enforced = False
         performer.is_framed = False  # Verified calls inside it are calls in their own right.
-        self._identity = unrecorded(self._tool)
+        # It may be a write, so a success with other arguments makes no failure good.
+        subject = f"{self._tool.name} {self._arguments.outline()}"
+        self._identity = replace(unrecorded(self._tool), subject=subject)
         saboteur = self._enlist_chaos(self._identity.intent)
         attempt = await performer.send(Send(self._identity.intent.draft))
         if saboteur is not None:

@@ -9,9 +9,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from trueact._failures import lineage
 from trueact._values import fields_of
 
 _KEPT = 0.3
+# The rest of these is a framework's routing, which no service could spoil.
+_CARRIED = {"langchain_core.BaseMessage": "content", "langgraph.Command": "update"}
 
 
 def empty(value: Any, _: random.Random) -> Any:
@@ -58,6 +61,8 @@ def _everywhere(value: Any, change: Callable[[Any], Any]) -> Any:
         return change(type(value)(_everywhere(item, change) for item in value))
     if (fields := fields_of(value)) is None:
         return change(value)
+    if parts := [_CARRIED[kind] for kind in lineage(type(value)) if kind in _CARRIED]:
+        fields = {name: fields[name] for name in parts}
     fields, before = _everywhere(fields, change), fields
     if fields == before:  # A copy need not equal its original.
         return value

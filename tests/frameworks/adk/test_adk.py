@@ -546,3 +546,13 @@ def test_the_example_under_chaos(chaos, refunds, is_disclosed):
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith(f"Refunds made: {refunds}\n")
     assert ("did not go through" in done.stdout) == is_disclosed
+
+
+def test_the_notice_is_in_the_output_key_and_in_text_that_only_begins_like_json(build):
+    charge = verified(charge_at(Bank("lost_reply")))
+    agent = build(charge, options={"disclose": True})
+    agent.runner.agent.output_key = "answer"
+    agent.ask("Pay.", [[CHARGE], "[Order a](/a) is paid."])
+    session = asyncio.run(agent.runner.session_service.get_session(app_name="shop", **agent.ids))
+    assert DOUBT in session.events[-1].content.parts[0].text
+    assert DOUBT in session.state["answer"]

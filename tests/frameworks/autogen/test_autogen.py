@@ -590,3 +590,18 @@ def test_the_example_on_a_scripted_openai_endpoint():
         finally:
             server.shutdown()
     assert out == "Answer: OK.\nRefunds made: 1\n"
+
+
+def test_the_notice_is_on_the_message_that_a_user_proxy_replies_to(form):
+    charge = charging(Bank("lost_reply"))
+    agent = form.agent([charge], CHARGE, "Paid.", options={"disclose": True})
+    user = UserProxyAgent("user", input_func=lambda _: "Thanks.")
+    team = form.watch(RoundRobinGroupChat([agent, user], max_turns=2))
+
+    async def main():
+        return [event async for event in team.run_stream(task="Pay.")]
+
+    *events, result = wait(main())
+    for messages in (events, result.messages):
+        answer, reply = [each.content for each in messages if isinstance(each, TextMessage)][-2:]
+        assert (DOUBT in answer, reply) == (True, "Thanks.")

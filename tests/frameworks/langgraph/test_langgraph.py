@@ -575,3 +575,47 @@ def test_the_example_refunds_once_under_chaos_on_an_openai_compatible_endpoint()
             server.shutdown()
     assert out == "Refunded.\nRefunds at the shop: 1\n"
     assert (requests[0]["model"], requests[0]["max_tokens"]) == ("tiny", 64)
+
+
+def test_an_undecorated_tools_failure_is_not_made_good_by_another_order():
+    trueact.instrument()
+    bank, script = Bank(), [[CHARGE], [Use("charge", {"order": "b"})], "Done."]
+    with trueact.chaos.inject("no_op:times=1"), trueact.run() as run:
+        create_agent(ScriptedModel(script=script), [charging(bank, "bare")]).invoke(pay())
+    assert (len(bank.charges), run.outcome) == (1, "silent")
+
+
+def test_an_undecorated_tool_takes_any_value_and_keeps_an_inner_errors_type():
+    class Array:
+        def __ne__(self, other):
+            raise ValueError("The truth value is ambiguous.")
+
+    inner = charging(Bank("lost_reply"))
+
+    @tool
+    def outer(rows: object) -> str:
+        """Charge."""
+        return inner.invoke({"order": "a"})
+
+    trueact.instrument()
+    with pytest.raises(InDoubt):
+        outer.invoke({"rows": Array()})
+
+
+@pytest.mark.parametrize("fault", ["empty", "truncate", "corrupt"])
+def test_a_spoilt_artifact_or_command_reaches_the_model(fault):
+    @tool(response_format="content_and_artifact")
+    def search() -> tuple:
+        """Search."""
+        return "some text", [1]
+
+    @tool
+    def note(call_id: Annotated[str, InjectedToolCallId]) -> Command:
+        """Take a note."""
+        return Command(update={"messages": [ToolMessage("some text", tool_call_id=call_id)]})
+
+    trueact.instrument()
+    model = ScriptedModel(script=[[Use("search", {})], [Use("note", {})], "Done."])
+    with trueact.chaos.inject(fault):
+        state = create_agent(model, [search, note]).invoke(pay())
+    assert [message.text == "some text" for message in results(state)] == [False, False]

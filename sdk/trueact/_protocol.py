@@ -111,6 +111,7 @@ class Machine:
         self._has_sent = False  # The record's last attempt is this machine's.
         self._unarmed: Record | None = None  # The truth, between arming an attempt and sending it.
         self._follower: Record | None = None
+        self._conflict: Record | None = None  # What was taken over, if it was in conflict.
         self._own_version = 0  # Of the record under the draft's id, which may only be a pointer.
         self._attended = True  # A caller is waiting. Nothing is sent without one.
         self._written = 0.0
@@ -187,7 +188,8 @@ class Machine:
         if record.ending is None and record.attempts:
             self._record_ending(Attempt(Ending.CUT_OFF))
         if record.state is State.RUNNING:
-            record.state = self._resting_state()
+            stands = self._conflict is not None and self._conflict.last_send == record.last_send
+            record.state = State.CONFLICT if stands else self._resting_state()
         record.learned = not record.attempts and not record.stepped
         self._let_go()
         seen = yield Read(record.id)
@@ -307,6 +309,7 @@ class Machine:
 
     def _take_over(self, found: Record, guards: tuple[str, ...] = ()) -> Flow[None]:
         self.record = replace(found)
+        self._conflict = found if found.state is State.CONFLICT else None
         self._claim()
         # An outage of the ledger lapses healthy owners' leases too. Give one a beat to come back.
         grace = found.lease / BEATS_PER_LEASE

@@ -1,7 +1,7 @@
 import pytest
 
 import trueact
-from tests.calls.doubts import in_doubt
+from tests.calls.doubts import dark_tool, in_doubt
 from tests.support.bank import Bank
 from tests.support.flavours import eventually
 from trueact import ConfigError, Refused, _heartbeat, calls, verified
@@ -80,3 +80,35 @@ def test_purge_goes_by_the_retention(flavour, run, monkeypatch):
     Bank().tool(flavour)("A")
     eventually(calls.purge)
     assert calls.find("all") == []
+
+
+def test_purge_keeps_a_runs_link_to_the_call_that_it_adopted(flavour):
+    bank, charge = dark_tool(flavour, "lost_reply")
+    for run in ("first", "second"):
+        with trueact.run(run, conversation="c"), pytest.raises(trueact.InDoubt):
+            charge("A")
+    calls.purge(0)
+    bank.is_dark = False
+    for run in ("first", "second"):
+        with trueact.run(run, conversation="c"):
+            charge("A")
+    assert len(bank.charges) == 1
+
+
+def test_purge_keeps_the_steps_of_a_call_whose_caller_was_never_told():
+    bank, stops = Bank(), [KeyboardInterrupt]
+    charge = verified(name="charge_a_step")(lambda order: bank.charge(order))
+
+    @verified(kind="idempotent", postcondition=lambda: bool(bank.charges))
+    def check_out():
+        charge("goods")
+        if stops:
+            raise stops.pop()
+
+    with trueact.run("r"), pytest.raises(KeyboardInterrupt):
+        check_out()
+    assert [each.state for each in calls.verify()] == ["applied"]
+    calls.purge(0)
+    with trueact.run("r"):
+        check_out()
+    assert len(bank.charges) == 1

@@ -19,7 +19,7 @@ from pydantic import BaseModel, SecretBytes, SecretStr
 from typer.testing import CliRunner
 
 import trueact
-from tests.calls.doubts import in_doubt, record_of
+from tests.calls.doubts import in_doubt, record_of, rewrite
 from tests.cli.test_command import command
 from tests.support.bank import Bank
 from tests.support.flavours import Flavour, eventually
@@ -237,7 +237,9 @@ def test_passwords_in_stored_urls_are_not_printed():
         raise TimeoutError
 
     urls = "pg://a:hunter2@db/x", "pg://db/x?password=hunter2", "http://shop:80/users/ana@mail"
-    shown = everything_shown(in_doubt(migrate, *urls))
+    more = "smtp://ana@example.com:hunter2@mail", "password=hunter2 host=db", ""
+    call, _ = in_doubt(migrate, *urls), in_doubt(migrate, *more)
+    shown = everything_shown(call)
     assert "hunter2" not in shown
     assert urls[2] in shown
 
@@ -313,3 +315,39 @@ def test_an_unreachable_ledger_is_one_line_without_its_password(scheme):
     assert output.startswith("Error: ")
     assert output.count("\n") == 1
     assert "hunter2" not in output
+
+
+def test_an_interrupted_verify_leaves_a_conflict_listed():
+    answers = [Conflict("twice")]
+
+    def look():
+        if not answers:
+            raise KeyboardInterrupt
+        return answers.pop()
+
+    @verified(postcondition=look)
+    def pay_rent():
+        raise ValueError("already paid")
+
+    with trueact.run(), pytest.raises(trueact.Conflicted):
+        pay_rent()
+    with pytest.raises(KeyboardInterrupt):
+        calls.verify()
+    assert [each.state for each in calls.find()] == ["conflict"]
+
+
+def test_a_call_that_another_verify_holds_is_not_an_all_clear(monkeypatch):
+    call = in_doubt(Bank("lost_reply").tool(SYNC), "A")
+    rewrite(call, state=State.RUNNING, owner="host/1/0/verify", lease=600)
+
+    async def heartbeat(*_):
+        rewrite(call)
+
+    monkeypatch.setattr("trueact.calls._turns.Turns.sleep", heartbeat)
+    assert "1 unresolved" in invoke("calls", "verify", "--app", "json", status=1)
+
+
+def test_resolve_shows_the_result_that_it_stored():
+    call = in_doubt(Bank("lost_reply").tool(SYNC), "A")
+    said = invoke("calls", "resolve", call, "--applied", "--reason", "ticket", "4711")
+    assert "Its result is 4711." in said

@@ -279,7 +279,7 @@ class TestExpiry:
         put(ledger, "outer", state=State.IN_DOUBT)
         put(ledger, "step", state=State.APPLIED, retention=BRIEF, parent="outer")
         for state, left in [(State.IN_DOUBT, ["outer", "step"]), (State.APPLIED, ["outer"])]:
-            put(ledger, "outer", state=state)
+            put(ledger, "outer", state=state, learned=state is State.APPLIED)
             let_time_pass(ledger)
             sweep(ledger)
             assert ids(ledger.scan("", list(State))) == left

@@ -14,7 +14,7 @@ from trueact._record import Ending, Event, Record, State
 from trueact._settings import current_ledger
 from trueact._telemetry.logs import log
 from trueact._values import Unencodable, encode
-from trueact.calls._entries import Entry, describe, look_up
+from trueact.calls._entries import Entry, describe, look_up, scan
 
 NO_RESULT: Any = object()
 _MAX_REASON = 1000
@@ -93,6 +93,14 @@ def _absent(found: Record) -> Record | None:
         )
     if found.state is State.ABSENT and found.ending is Ending.NO_EFFECT:
         return None
+    # A call that was killed had no chance to note its steps.
+    may_have_steps = found.stepped or found.ending in (None, Ending.CUT_OFF)
+    for step in scan([State.APPLIED, State.UNVERIFIED, State.PARTIAL]) if may_have_steps else ():
+        if step.parent == found.id:
+            raise Refused(
+                f"Call {found.id} is not absent: its step {step.id} is {step.state}, and a repeat"
+                " would not send that again. Repeat the call, or finish it by hand."
+            )
     # This ending is what lets a repeat run without verifying first.
     record = replace(found, state=State.ABSENT, ending=Ending.NO_EFFECT, attested=False)
     record.result = record.given_result = None

@@ -12,13 +12,14 @@ import typer
 
 from trueact import calls
 from trueact._errors import ConfigError, LedgerError
+from trueact._record import VERIFIER
 from trueact._settings import settings
 from trueact.calls._entries import ledger_time, look_up
 from trueact.calls._resolve import NO_RESULT
 from trueact.calls._verify import Batch
 from trueact.cli._entries import as_json, say_entry, say_list, say_verdict
 from trueact.cli._ledger import Apps, LedgerUrl, Namespace, opened
-from trueact.cli._terminal import say, say_json
+from trueact.cli._terminal import inline, say, say_json
 
 app = typer.Typer(no_args_is_help=True, help="Inspect and settle the calls in the ledger.")
 
@@ -117,7 +118,7 @@ def verify(
                     raise
                 say(f"Error: {error}", error=True)
             else:
-                left = [each for each in entries if each.unresolved and (call_id or not each.live)]
+                left = [each for each in entries if each.unresolved and (call_id or _is_left(each))]
                 for entry in entries:
                     is_news = said.get(entry.id) != (entry.state, entry.note)
                     if is_news and not json_output and not (watch and entry.live):
@@ -155,9 +156,11 @@ def resolve(
             raise ConfigError("Give either --applied or --absent.")
         if not reason.strip():
             raise ConfigError("Give --reason TEXT: how you know.")
-        value = NO_RESULT if result is None else _parsed(result)
-        entry = calls.resolve(_full_id(call), applied=applied, result=value, reason=reason, by=by)
+        call_id, value = _full_id(call), NO_RESULT if result is None else _parsed(result)
+        entry = calls.resolve(call_id, applied=applied, result=value, reason=reason, by=by)
         say(f"{entry.id} is {entry.state}.{'' if applied else ' A repeat will be sent at once.'}")
+        if entry.result is not None:  # The last word of an unquoted reason can pass for JSON.
+            say(f"Its result is {inline(as_json(entry)['result'], 200)}.")
 
 
 @app.command()
@@ -208,6 +211,11 @@ def resume(
         calls.resume(tool)
         say(f"Resumed: {tool}")
         _say_paused()
+
+
+def _is_left(entry: calls.Entry) -> bool:
+    """Another `verify` at work on a call is no sign that the call is healthy."""
+    return not entry.live or (entry.owner or "").endswith(VERIFIER)
 
 
 def _say_paused() -> bool:

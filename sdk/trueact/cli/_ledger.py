@@ -67,3 +67,7 @@ def _refuse_missing_ledger() -> None:
             f"There is no ledger at {ledger._path}. Run this in the application's working"
             " directory, or set TRUEACT_LEDGER or --ledger."
         )
+    if not ledger.exists():
+        raise ConfigError(
+            "That database holds no ledger. Check its name or number in TRUEACT_LEDGER or --ledger."
+        )

@@ -9,8 +9,8 @@ from typing import Any
 
 from trueact._secrets import MASK
 
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?:[^\s/]*|(?!\d+/)[^\s@]*)(?=@)")
-_PASSWORD_OPTION = re.compile(r"(?i)((?:[?&;]|\s)(?:ssl)?(?:password|passwd|pwd)=)[^\s&;\"']+")
+_URL_PASSWORD = re.compile(r"(://[^\s/:]*:)(?:[^\s/]*|(?!\d+/)[^\s@]*)(?=@)")
+_PASSWORD_OPTION = re.compile(r"(?i)((?:^|[?&;]|\s)(?:ssl)?(?:password|passwd|pwd)=)[^\s&;\"']+")
 
 
 def say(line: str = "", error: bool = False) -> None:

@@ -14,14 +14,22 @@ def sweep(ledger: Ledger, limit: int = 200) -> int:
 
 def retire(ledger: Ledger, record: Record) -> bool:
     """Delete a finished record or cut it down to a tombstone, unless it is still needed."""
-    parent = ledger.read(record.parent).record if record.parent else None
-    if parent is not None and parent.state not in (State.APPLIED, State.ADOPTED):
-        # A rerun of the outer call would take a missing step for one that never ran.
+    if _is_needed(ledger, record):
         ledger.write(record, durable=False)
         return False
     if record.permanent and record.state is State.APPLIED:
         return ledger.write(_tombstone(record), durable=False).stored
     return ledger.delete(record)
+
+
+def _is_needed(ledger: Ledger, record: Record) -> bool:
+    if record.alias and ledger.read(record.alias).record:
+        return True  # It is its run's only way to the call that it adopted.
+    parent = ledger.read(record.parent).record if record.parent else None
+    if parent is None or parent.state is State.ADOPTED:
+        return False
+    # A rerun of the outer call would take a missing step for one that never ran.
+    return not (parent.state is State.APPLIED and parent.learned)
 
 
 def _tombstone(record: Record) -> Record:

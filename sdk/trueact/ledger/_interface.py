@@ -14,6 +14,10 @@ class Ledger(ABC):
 
     blocking = True  # Whether calls wait on I/O, and so must stay off an event loop.
 
+    def exists(self) -> bool:
+        """Whether a server already holds a ledger. Asking creates none."""
+        return True
+
     @abstractmethod
     def read(self, call_id: str) -> Reply: ...
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import psycopg
@@ -119,6 +120,10 @@ class PostgresLedger(Ledger):
         self._pool = Pool(self._options, self._prepare)
         self._has_existed = False
 
+    def exists(self) -> bool:
+        with closing(Pool(self._options, lambda _: None)) as unprepared:
+            return self._transact([f"SELECT {_EXISTS}"], pool=unprepared) == [["t"]]
+
     def read(self, call_id: str) -> Reply:
         return self._first("WHERE id = $1", call_id)
 
@@ -172,9 +177,9 @@ class PostgresLedger(Ledger):
         ((now, *found),) = self._transact((query, *values))
         return Reply(float(now), _load(found) if any(found) else None)
 
-    def _transact(self, *statements: Statement) -> list[Row]:
+    def _transact(self, *statements: Statement, pool: Pool | None = None) -> list[Row]:
         try:
-            return self._own_pool().transact(*statements)
+            return (pool or self._own_pool()).transact(*statements)
         except (psycopg.Error, OSError, UnicodeError) as error:
             reason = self._passwords.hide(str(error))
         raise LedgerError(f"Cannot use the PostgreSQL ledger: {reason}")

@@ -131,6 +131,10 @@ class RedisLedger(Ledger):
         self._clients: dict[int, Any] = {}  # By process: a forked child makes its own.
         self._has_existed = False
 
+    def exists(self) -> bool:
+        self._run("return reply()")
+        return self._has_existed
+
     def read(self, call_id: str) -> Reply:
         now, found = self._run(_READ, call_id)
         return Reply(now, _load(found) if found else None)

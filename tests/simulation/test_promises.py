@@ -21,7 +21,11 @@ PLANTED = {
         "Attempt(Ending.NO_EFFECT)); self.record.doubt = False",
         "blind resend",
     ),
-    "a live claim is taken over": ("not found.is_live(seen.now)", "True", "blind resend|duplicate"),
+    "a live claim is taken over": (
+        "not found.is_live(seen.now)",
+        "True",
+        "duplicate|never finished",
+    ),
     "a stale owner overwrites its successor": (
         "or found.writer != self._me",
         "or found.id != record.id",
@@ -39,9 +43,9 @@ PLANTED = {
         "blind resend|forgotten",
     ),
     "a half is repaired before settle": (
-        "if reading.seen in (Seen.HOLDS, Seen.CONFLICT):\n                return reading, None",
-        "if reading.seen in (Seen.HOLDS, Seen.PARTIAL):\n                return reading, None",
-        "duplicate|reported as absent",
+        "if began >= final_from:",
+        "if began >= final_from or record.partial:",
+        "duplicate",
     ),
     "a later run does not adopt": (
         "(self._intent.draft.twin, self._intent.bar)",

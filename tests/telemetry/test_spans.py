@@ -13,7 +13,8 @@ import trueact
 from tests.support.bank import Bank, Declined, stored
 from trueact import Conflict, InDoubt, NotApplied, Partial, Refused, Unknown, verified
 from trueact._context import model_call_id
-from trueact._run import Run, active_run
+from trueact._hooks.turns import Turn
+from trueact._run import active_run
 
 pytest_plugins = ["tests.support.telemetry"]
 
@@ -43,7 +44,8 @@ class TestCalls:
             return bank.charge(order)
 
         token = model_call_id.set("call_1")
-        with Run("run-1", "chat-1", None, agent="cashier") as run:
+        with Turn("run-1", "chat-1", agent="cashier") as turn:
+            run = turn.run
             charge("a")
         model_call_id.reset(token)
         span, parent = telemetry.span(), telemetry.span("invoke_agent")

@@ -336,7 +336,7 @@ def test_a_missing_extra_is_named(module, scheme, extra):
     script += f"trueact.configure(ledger='{scheme}://127.0.0.1')"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "ConfigError" in done.stderr
-    assert f"pip install 'trueact[{extra}]'" in done.stderr
+    assert f"needs the extra trueact[{extra}]" in done.stderr
 
 
 @every_setup

@@ -51,7 +51,7 @@ def _needs_extra(extra: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise ConfigError(
-            f"This ledger needs the extra {extra!r}: pip install 'trueact[{extra}]'"
+            f"This ledger needs the extra trueact[{extra}]. Install Trueact again with it."
         ) from error
 
 

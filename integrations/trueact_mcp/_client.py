@@ -13,6 +13,7 @@ from mcp import types
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from trueact._context import Frame, dispatching, open_frame
+from trueact._conventions import is_mcp_error
 from trueact._digest import digest, provider_key
 from trueact._errors import TrueactError
 from trueact._hooks.dispatch import Request, Response, dispatch_async
@@ -65,7 +66,7 @@ async def send(
             name,
             arguments or {},
             schema=await _schema(session, name, timeout) if policy else {},
-            failed=_results.is_error,
+            failed=is_mcp_error,
             target=f"mcp:{getattr(getattr(session, 'server_info', None), 'name', '')}",
         )
         token = dispatching.set(None)  # A framework's hook that lacks the policy must not hide it.

@@ -5,6 +5,7 @@ from typing import Any, get_args
 import pydantic_core
 from mcp import types
 
+from trueact._conventions import is_mcp_error
 from trueact._hooks.dispatch import REPEAT
 
 # These names are wire format.
@@ -29,12 +30,8 @@ def asks_for_input(result: object) -> bool:
     return isinstance(result, getattr(types, "InputRequiredResult", ()))
 
 
-def is_error(result: object) -> bool:
-    return getattr(result, "is_error" if hasattr(result, "is_error") else "isError", None) is True
-
-
 def effect_of(result: Any) -> object:
-    return (result.meta or {}).get(EFFECT) if is_error(result) else None
+    return (result.meta or {}).get(EFFECT) if is_mcp_error(result) else None
 
 
 def text_of(result: Any) -> str:

@@ -18,7 +18,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from trueact._context import dispatching, entered, open_frame
-from trueact._conventions import reports_failure
+from trueact._conventions import is_mcp_error, reports_failure
 from trueact._decorator import tool_of
 from trueact._digest import digest
 from trueact._hooks.dispatch import Request, Response, dispatch, dispatch_async
@@ -76,7 +76,7 @@ async def serve(
             result = await call_tool(name, arguments, context)
         except ToolError as error:
             failure, result = error, _results.text_result(str(error), isError=True)
-    if not _results.is_error(result):
+    if not is_mcp_error(result):
         is_repeat = serving.response is not None and serving.response.is_repeat
         return _results.marked_as_repeat(result) if is_repeat else result
 

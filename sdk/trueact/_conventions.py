@@ -81,6 +81,11 @@ def reports_failure(result: object) -> bool:
         return any(flag is False for flag in succeeded) or result.get("isError") is True
     if "langchain_core.ToolMessage" in lineage(type(result)):
         return getattr(result, "status", None) == "error"
+    return is_mcp_error(result)
+
+
+def is_mcp_error(result: object) -> bool:
+    """mcp 2 spells the flag `is_error`, and some of its users warn if mcp 1's name is read."""
     return getattr(result, "is_error" if hasattr(result, "is_error") else "isError", None) is True
 
 

@@ -12,7 +12,6 @@ from trueact._commands import (
     Flow,
     Intent,
     Latest,
-    Outcome,
     Read,
     Rules,
     Sleep,
@@ -32,8 +31,6 @@ _jitter = random.SystemRandom().random
 class Performer(Protocol):
     async def perform(self, command: Command) -> Any:
         """Carry out a command that involves the user's code or telemetry."""
-
-    def complete(self, outcome: Outcome) -> Outcome: ...
 
 
 class Driver:
@@ -56,8 +53,7 @@ class Driver:
     async def run(self, flow: Flow[Any]) -> Any:
         """Run `flow` until it has an answer. If cut off, let go of the claim and raise."""
         try:
-            answer = await self._run(flow, self._runtime)
-            return self._performer.complete(answer) if isinstance(answer, Outcome) else answer
+            return await self._run(flow, self._runtime)
         except BaseException as cut:
             if self._ledger is not None:
                 await self._runtime.let_go(self._abandon, not isinstance(cut, GeneratorExit))

@@ -67,11 +67,13 @@ class Enforced(Invocation):
         if is_own_step or not (intent.business and strangers):
             if outcome.result is not None:
                 return Delivery(outcome.result.value)
-            if record.result is not None:
-                try:
+            try:
+                if record.result is not None:
                     return Delivery(decode(record.result, tool.annotations.get("return")))
-                except Unencodable as problem:
-                    self._trace.unreplayable(str(problem))
+                if record.given_result is not None and outcome.replayed:
+                    return Delivery(tool.as_returned(record.given_result))
+            except Unencodable as problem:
+                self._trace.unreplayable(str(problem))
         lost = _answers.result_lost(tool, record.id)
         if tool.stand_in != "notice":
             return Delivery(error=lost if tool.stand_in == "error" else None)

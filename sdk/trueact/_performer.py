@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import json
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -20,7 +19,6 @@ from trueact._commands import (
     Command,
     Join,
     Late,
-    Outcome,
     Reading,
     Seen,
     Send,
@@ -95,16 +93,6 @@ class Performer:
             case Late(state, resent):
                 self._trace.late(state, resent)
         return None
-
-    def complete(self, outcome: Outcome) -> Outcome:
-        """Add the result that an operator gave, where there is no other."""
-        given = outcome.record.given_result
-        if given is not None and outcome.replayed and outcome.record.result is None:
-            try:
-                return replace(outcome, result=Value(as_returned(self._tool, given), None))
-            except Unencodable as problem:
-                self._trace.unreplayable(str(problem))
-        return outcome
 
     async def consult(self, callback: Callback, values: dict[str, Any], frame: Frame | None) -> Any:
         """Run a callback that only reads."""
@@ -300,15 +288,6 @@ class Performer:
         if not (steps.had_effect or steps.open):
             return attempt
         return replace(attempt, stepped=True, open_steps=bool(steps.open))
-
-
-def as_returned(tool: Tool, text: str) -> Any:
-    """Plain JSON as the type that the tool is annotated to return."""
-    adapter = tool.adapter("return")
-    try:
-        return json.loads(text) if adapter is None else adapter.validate_json(text)
-    except Exception:
-        raise Unencodable("it does not fit the tool's return annotation") from None
 
 
 def _unwrap(error: BaseException) -> BaseException:

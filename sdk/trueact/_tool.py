@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import json
 import sys
 import types
 import typing
@@ -16,6 +17,7 @@ from trueact._commands import Rules
 from trueact._conventions import is_injected
 from trueact._errors import ConfigError, suggest
 from trueact._policy import Key, Policy
+from trueact._values import Unencodable
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -159,6 +161,14 @@ class Tool:
         if name not in self._adapters:
             self._adapters[name] = _adapter_for(self.annotations.get(name, Any))
         return self._adapters[name]
+
+    def as_returned(self, text: str) -> Any:
+        """Plain JSON as the type that the tool is annotated to return."""
+        adapter = self.adapter("return")
+        try:
+            return json.loads(text) if adapter is None else adapter.validate_json(text)
+        except Exception:
+            raise Unencodable("it does not fit the tool's return annotation") from None
 
     def _callback(self, option: str, function: Any) -> Callback | None:
         return None if function is None else Callback(option, function, self)

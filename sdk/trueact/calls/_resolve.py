@@ -9,7 +9,6 @@ from typing import Any
 from trueact import _names
 from trueact._errors import ConfigError, Refused
 from trueact._identity import new_owner
-from trueact._performer import as_returned
 from trueact._record import Ending, Event, Record, State
 from trueact._settings import current_ledger
 from trueact._telemetry.logs import log
@@ -115,7 +114,7 @@ def _stored(name: str, result: Any) -> tuple[str | None, str | None]:
             return encoded, None
         for tool in _names.loaded_tools():
             if tool.name == name:
-                as_returned(tool, encoded)
+                tool.as_returned(encoded)
     except Unencodable as problem:
         raise ConfigError(f"That cannot be the result of {name}: {problem}.") from None
     return None, encoded

@@ -1,0 +1,121 @@
+"""What is wrong with a reply, as far as the reply and its prompt can show.
+
+A false alarm costs a retry and may fail the request, so whatever could be honest passes.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from trueact._schemas import violation
+from trueact.models._damage import garbling, is_cut_identifier, is_shorter_than_billed
+from trueact.models._notices import find_notice
+from trueact.models._reply import Problem, Prompt, Reply, Schema, ToolCall
+from trueact.models._strict_json import is_unfinished, parse, strict_arguments, strings
+
+__all__ = ["find_problem", "strict_arguments"]
+
+_MAX_TEXT = 200_000
+_MAX_STRINGS = 200  # For a whole reply, since each may cost a search of the context.
+_BY_FINISH: dict[str | None, Problem] = {
+    "filtered": Problem("filtered", "the provider filtered it"),
+    "error": Problem("error", "the provider reported an error"),
+    "length": Problem("cut", "it reached the token limit"),
+    "broken": Problem("cut", "its stream stopped early"),
+}
+_VISIBLE = re.compile(r"[^\s\u200b-\u200f\u2060\ufeff]")
+
+
+def find_problem(reply: Reply, prompt: Prompt) -> Problem | None:
+    """The most specific problem of `reply`, if it has one."""
+    return next(filter(None, _problems(reply, prompt)), None)
+
+
+def _problems(reply: Reply, prompt: Prompt) -> Iterator[Problem | None]:
+    if problem := _BY_FINISH.get(reply.finish):
+        if problem.kind == "cut" and reply.calls and is_unfinished(reply.calls[-1].arguments):
+            problem = replace(problem, call=len(reply.calls) - 1)
+        yield problem
+    only_text = not reply.calls and not reply.has_other_content
+    if only_text and not _VISIBLE.search(reply.text):
+        yield Problem("empty", "it has no text and no tool call")
+    if not _is_declared_output(reply.text, prompt.output_schema):
+        yield find_notice(reply.text, prompt.context)
+    if found := garbling(reply.text[:_MAX_TEXT], prompt.context):
+        yield Problem("garbled", f"it has {found}")
+    for index, call in enumerate(reply.calls):
+        share = _MAX_STRINGS // len(reply.calls)
+        if problem := next(filter(None, _call_problems(call, prompt, share)), None):
+            yield replace(problem, call=index)
+    if not only_text:
+        return
+    if prompt.needs_call:
+        yield Problem("off_schema", "it lacks the tool call that was required")
+    if prompt.output_schema is not None:
+        yield _output_problem(reply.text, prompt.output_schema)
+    elif len(reply.text) < _MAX_TEXT and is_shorter_than_billed(
+        reply.text, reply.output_tokens or 0
+    ):
+        yield Problem("cut", "it is far shorter than its token count")
+
+
+def _is_declared_output(text: str, schema: Schema | None) -> bool:
+    """Whether the application's own schema provides for this text, error or not."""
+    members = strict_arguments(text) if schema else None
+    if not schema or not members or violation(members, schema, coerce=True):
+        return False
+    declared = repr(schema)
+    return all(repr(name) in declared for name in islice(members, _MAX_STRINGS))
+
+
+def _output_problem(text: str, schema: Schema) -> Problem | None:
+    text = text.strip()
+    if text.startswith("```"):  # Frameworks take the fence off.
+        text = text.removeprefix("```").removeprefix("json").removesuffix("```")
+    try:
+        value = parse(text)
+    except ValueError:
+        if is_unfinished(text):
+            return Problem("cut", "its JSON is unfinished")
+        return Problem("off_schema", "it is not strict JSON")
+    found = violation(value, schema, coerce=True)
+    return Problem("off_schema", f"it breaks the output schema: {found}") if found else None
+
+
+def _call_problems(call: ToolCall, prompt: Prompt, max_strings: int) -> Iterator[Problem | None]:
+    schema = (prompt.tools or {}).get(call.name, {})
+    arguments = strict_arguments(call.arguments)
+    if arguments is None:
+        yield find_notice(call.arguments, prompt.context)
+        if is_unfinished(call.arguments):
+            yield Problem("cut", "its arguments are unfinished")
+        yield Problem("garbled", "its arguments are not a strict JSON object")
+        return
+    values = list(islice(strings(arguments), max_strings))
+    for _, value in values:
+        if found := garbling(value[:_MAX_TEXT], prompt.context):
+            yield Problem("garbled", f"an argument has {found}")
+    if not call.name or (prompt.tools is not None and call.name not in prompt.tools):
+        yield Problem("off_schema", "it calls an unknown tool")
+    shown = f"{prompt.context}\n{schema}" if values else ""  # Enums and examples count as shown.
+    if any(is_cut_identifier(name, value, shown) for name, value in values):
+        yield Problem("cut", "an argument is only the start of an identifier")
+    yield _schema_problem(arguments, schema)
+
+
+def _schema_problem(arguments: dict[str, Any], schema: Schema) -> Problem | None:
+    found = violation(arguments, schema, coerce=True)
+    if found and not arguments:
+        return Problem("empty", "it has no arguments")
+    known = schema.get("properties")
+    is_open = schema.get("additionalProperties") or any(
+        keyword in schema for keyword in ("patternProperties", "anyOf", "oneOf", "allOf", "$ref")
+    )
+    if isinstance(known, Mapping) and not is_open and (unknown := arguments.keys() - known.keys()):
+        # Frameworks drop a stray key, which is harmless while the real ones are there.
+        only_strays = known and len(unknown) == len(arguments)
+        if found or only_strays:
+            return Problem("off_schema", "its arguments have unknown keys")
+    return Problem("off_schema", f"its arguments break the schema: {found}") if found else None

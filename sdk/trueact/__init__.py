@@ -1,6 +1,6 @@
 """Make an AI agent's tool calls safe."""
 
-from trueact import calls, chaos
+from trueact import calls, chaos, models
 from trueact._call import Call
 from trueact._context import current
 from trueact._decorator import verified
@@ -48,6 +48,7 @@ __all__ = [
     "configure",
     "current",
     "instrument",
+    "models",
     "run",
     "uninstrument",
     "unsent",

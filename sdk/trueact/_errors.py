@@ -53,9 +53,11 @@ class ConfigError(TrueactError):
     """Trueact is being used wrongly. The message says what to change."""
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     """A sentence that offers the nearest of `choices`, or lists them all."""
     options = list(choices)
     if nearest := difflib.get_close_matches(word.lower(), options, n=1):
         return f"Did you mean {nearest[0]!r}?"
+    if otherwise:
+        return otherwise
     return f"Choose from: {', '.join(options)}." if options else "There are none to choose from."

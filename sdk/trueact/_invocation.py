@@ -24,6 +24,7 @@ from trueact._telemetry.calls import CallTrace
 from trueact._tool import Tool
 from trueact.chaos._engine import active_chaos
 from trueact.chaos._saboteur import Saboteur
+from trueact.models._cut_off import CUT_OFF, was_cut
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,8 @@ class Invocation(ABC):
 
     async def _refusal(self, reference: str) -> Refused | None:
         tool = self._tool
+        if was_cut((tool.name, tool.label, tool.function.__name__), self._arguments.values):
+            return _answers.signed(Refused(CUT_OFF), tool, reference, "")
         if tool.precondition is None:
             return None
         try:

@@ -12,6 +12,7 @@ from uuid import UUID
 from trueact._call import Call, Outcome
 from trueact._conventions import is_pause
 from trueact._errors import ConfigError
+from trueact._flaws import Flaw, Flaws
 from trueact._telemetry.runs import RunTrace
 
 _MAX_ID_LENGTH = 1000
@@ -36,6 +37,7 @@ class Run:
         self._trace = RunTrace(self.id, conversation or id)
         self._calls: list[Call] = []
         self._told: set[int] = set()  # Positions in `_calls`.
+        self._flaws = Flaws()
         self._lock = threading.RLock()
         self._token: Token[Run | None] | None = None
         self._enclosing: Run | None = None
@@ -56,16 +58,24 @@ class Run:
             return None if is_pause(self._ending) else "aborted"
         if self._is_paused:
             return None
-        failures = self._unrecovered()
-        if not failures:
+        failures, flaws = self._unrecovered(), self._flaws.open
+        if not failures and not flaws:
             return "success"
-        return "reported" if failures.keys() <= self._told else "silent"
+        # A flaw that only chaos knows of is covered by what the user heard about its tool.
+        told = {flaw.tool for flaw in flaws if flaw.is_told}
+        told |= {call.tool for at, call in failures.items() if at in self._told}
+        are_flaws_told = all(
+            flaw.is_told or (not flaw.words and flaw.tool and flaw.tool in told) for flaw in flaws
+        )
+        return "reported" if are_flaws_told and failures.keys() <= self._told else "silent"
 
     def notice(self) -> str:
         """Words for the user on each unrecovered failure, or `""`. They count as told."""
-        known = self._known_failures()
+        known, flaws = self._known_failures(), self._known_flaws()
         self._told.update(known)
-        return _words(known.values())
+        for flaw in flaws:
+            flaw.is_told = True
+        return _words(known.values(), flaws)
 
     def __enter__(self) -> Self:
         if self._token is not None:
@@ -131,11 +141,15 @@ class Run:
             self._open_parts -= 1
             if not self._open_parts:
                 faults = [fault for call in self._calls for fault in call.faults]
-                self._trace.end(self.outcome, self._ending, faults)
+                self._trace.end(self.outcome, self._ending, faults + self._flaws.faults)
 
     def _untold(self) -> str:
-        known = self._known_failures()
-        return "" if known.keys() <= self._told else _words(known.values())
+        known, flaws = self._known_failures(), self._known_flaws()
+        is_told = known.keys() <= self._told and all(flaw.is_told for flaw in flaws)
+        return "" if is_told else _words(known.values(), flaws)
+
+    def _known_flaws(self) -> list[Flaw]:
+        return [flaw for flaw in self._flaws.open if flaw.words]
 
     def _known_failures(self) -> dict[int, Call]:
         # A silent call with no error is known only to the chaos that broke it.
@@ -185,12 +199,13 @@ def is_any_tenant_active() -> bool:
     return bool(_with_tenants)
 
 
-def _words(failures: Iterable[Call]) -> str:
-    return "\n".join(
+def _words(failures: Iterable[Call], flaws: Iterable[Flaw] = ()) -> str:
+    lines = [
         f"{call.tool} {_FATES.get(call.effect, 'went through, but ended in an error')}"
         + (f" (reference {call.reference})." if call.reference else ".")
         for call in {call._subject: call for call in failures}.values()
-    )
+    ]
+    return "\n".join([*lines, *dict.fromkeys(flaw.words or "" for flaw in flaws)])
 
 
 def _text(name: str, value: object) -> str | None:

@@ -21,8 +21,7 @@ from tests.support.telemetry import run_script
 from trueact import InDoubt, NotApplied, Retry, verified
 from trueact.chaos import inject
 from trueact.chaos._damage import DAMAGE
-from trueact.chaos._faults import KINDS
-from trueact.chaos._saboteur import ServiceError
+from trueact.chaos._faults import KINDS, ServiceError
 
 pytestmark = pytest.mark.usefixtures("run")
 

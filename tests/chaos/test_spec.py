@@ -42,7 +42,7 @@ def test_off(spec):
         ("meduim", "Did you mean 'medium'"),
         ("lost reply", "Did you mean 'lost_reply'"),
         ("noop", "Did you mean 'no_op'"),
-        ("1", "Choose from: low, medium, high"),
+        ("1", "Try medium, or see `trueact chaos list`"),
         ("lost_reply:time=2", "Did you mean 'times'"),
         ("lost_reply:lag=2", "has no option 'lag'"),
         ("high:p=0.5", "has no option 'p'"),

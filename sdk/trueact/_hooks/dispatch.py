@@ -17,6 +17,7 @@ from trueact._hooks.unprotected import Unprotected
 from trueact._invocation import Invocation
 from trueact._observe import Observed
 from trueact._policy import Policy
+from trueact._run import active_run
 from trueact._runtimes import Blocking, EventLoop, Runtime, drive
 from trueact._settings import is_observing
 from trueact._telemetry.logs import log
@@ -109,6 +110,9 @@ def _is_under_way(request: Request) -> bool:
 
 @contextlib.contextmanager
 def _dispatching(request: Request) -> Iterator[Dispatch]:
+    if (run := active_run()) is not None and run._flaws.open:
+        with run._lock:
+            run._flaws.dispatched(request.name, request.call_id)
     state = Dispatch(request.name)
     tokens = dispatching.set(state), model_call_id.set(request.call_id)
     try:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from trueact._errors import ConfigError
 from trueact._policy import Policy
+from trueact.models._guard import Guard
 
 Judge = Callable[[str, str], bool | Awaitable[bool]]
 
@@ -15,6 +16,7 @@ class Options:
     policies: Mapping[str, Policy] = field(default_factory=dict)
     disclose: bool = False
     judge: Judge | None = None
+    guard: Guard | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.policies, Mapping) or not all(
@@ -50,4 +52,11 @@ def in_force(native: Options | None = None) -> Options:
         {**native.policies, **rest},
         native.disclose or _instrumented.disclose,
         native.judge or _instrumented.judge,
+        native.guard or _instrumented.guard,
     )
+
+
+def to_guard(guard: Guard | bool) -> Guard | None:
+    if not isinstance(guard, Guard | bool):
+        raise ConfigError("guard is True, or a trueact.models.Guard.")
+    return Guard() if guard is True else guard or None

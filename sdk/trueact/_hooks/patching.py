@@ -15,8 +15,9 @@ from typing import Any, Never
 import wrapt
 
 from trueact._errors import ConfigError, suggest
-from trueact._hooks.options import Judge, Options, set_instrumented
+from trueact._hooks.options import Judge, Options, set_instrumented, to_guard
 from trueact._policy import Policy
+from trueact.models._guard import Guard
 
 _INTEGRATIONS = ("langgraph", "autogen", "adk", "mcp", "openai_agents", "pydantic_ai")
 
@@ -40,18 +41,20 @@ def instrument(
     policies: Mapping[str, Policy] | None = None,
     disclose: bool = False,
     judge: Judge | None = None,
+    guard: Guard | bool = False,
     **misspelt: Never,
 ) -> None:
-    """Hook every installed agent framework, whether it is imported before or after this call.
+    """Hook every installed framework and model client, whether imported before or after this.
 
     `policies` protects undecorated tools, by name or glob. `disclose` adds `run.notice()` to an
     agent's final answer. `judge(answer, notice)` says whether the answer already told the user.
+    `guard` checks each reply of a model, and asks again for a bad one.
     Calling it again with options replaces the earlier ones.
     """
     for name in misspelt:
-        hint = suggest(name, ["policies", "disclose", "judge"])
+        hint = suggest(name, ["policies", "disclose", "judge", "guard"])
         raise ConfigError(f"instrument() has no option {name!r}. {hint}")
-    options = Options({} if policies is None else policies, disclose, judge)
+    options = Options({} if policies is None else policies, disclose, judge, to_guard(guard))
     patches = [
         patch
         for name in _INTEGRATIONS

@@ -11,7 +11,9 @@ from trueact._errors import ConfigError
 from trueact._forking import in_child
 from trueact._settings import chaos_allowed, variable
 from trueact._telemetry.logs import log, log_once
+from trueact.chaos._faults import Where
 from trueact.chaos._spec import Fault, parse
+from trueact.models._reply import Reply
 
 _lock = threading.RLock()
 _injected: list["Chaos"] = []
@@ -28,15 +30,26 @@ class Chaos:
         self._faults = parse(spec)
         self._spec, self._seed = spec, seed
         self._chances: Counter[object] = Counter()
+        self._last_reply: Reply | None = None
 
     def _announce(self) -> None:
         if self._faults:
-            advice = "CHAOS IS ON: tool calls will fail on purpose."
+            advice = "CHAOS IS ON: calls to tools or models will fail on purpose."
             log("warning", "trueact.chaos_on", advice=advice, spec=self._spec, seed=self._seed)
 
-    def _candidates(self, names: Sequence[str]) -> list[tuple[int, Fault]]:
-        faults = enumerate(self._faults)
-        return [(n, fault) for n, fault in faults if any(fnmatchcase(x, fault.tool) for x in names)]
+    def _candidates(self, names: Sequence[str], *where: Where) -> list[tuple[int, Fault]]:
+        return [
+            (position, fault)
+            for position, fault in enumerate(self._faults)
+            if fault.kind.where in where and any(fnmatchcase(name, fault.tool) for name in names)
+        ]
+
+    def _note(self, fault: Fault, **target: str) -> str:
+        """The fault has fired."""
+        name = fault.alias or fault.kind.name
+        self.fired.append(name)
+        log("info", "trueact.chaos_fired", fault=name, **target)
+        return name
 
     def _draw(self, position: int, fault: Fault, call: str) -> bool:
         """Take one of the fault's chances to fire."""

@@ -7,34 +7,21 @@ import signal
 import time
 import typing
 from collections.abc import Callable
-from http import HTTPStatus
 from typing import Any
 
 from trueact._arguments import Arguments
 from trueact._commands import Reading, Seen
 from trueact._driver import Driver
 from trueact._runtimes import Job, Runtime
-from trueact._telemetry.logs import log
 from trueact._tool import Tool
 from trueact.chaos._damage import DAMAGE
 from trueact.chaos._engine import Chaos
-from trueact.chaos._faults import KINDS
+from trueact.chaos._faults import KINDS, ServiceError
 from trueact.chaos._spec import Fault
 
 _ERRORS = [kind.name for kind in KINDS.values() if kind.status]
 _INSTEAD_OF_RUNNING = ("lost_request", "late_commit", "no_op", "connection", *_ERRORS)
 _TWIN_PATIENCE = 5.0
-
-
-class ServiceError(Exception):
-    """An HTTP error, in the shape that real clients give theirs."""
-
-    def __init__(self, status_code: int, headers: dict[str, str]) -> None:
-        super().__init__(status_code, headers)
-        self.status_code, self.headers = status_code, headers
-
-    def __str__(self) -> str:
-        return f"{self.status_code} {HTTPStatus(self.status_code).phrase}"
 
 
 class Saboteur:
@@ -49,7 +36,7 @@ class Saboteur:
         self.fired: list[str] = []
         self.misled = False  # The last attempt's reply looks fine and is not.
         self._chaos, self._tool, self._runtime, self._new_twin = chaos, tool, runtime, new_twin
-        self._faults = chaos._candidates([tool.name, tool.label, tool.function.__name__])
+        self._faults = chaos._candidates([tool.name, tool.label, tool.function.__name__], "tool")
         self._call = f"{tool.name} {arguments.outline()}" if self._faults else ""
         self._due: dict[int, bool] = {}
         self._twin: Any = None
@@ -158,9 +145,7 @@ class Saboteur:
                 continue
             due = self._due.get(position)
             if self._chaos._draw(position, fault, self._call) if due is None else due:
-                self.fired.append(name)
-                self._chaos.fired.append(name)
-                log("info", "trueact.chaos_fired", fault=name, tool=self._tool.label)
+                self.fired.append(self._chaos._note(fault, tool=self._tool.label))
                 return fault
         return None
 

@@ -5,10 +5,11 @@ import re
 from dataclasses import dataclass, replace
 
 from trueact._errors import ConfigError, suggest
-from trueact.chaos._faults import KINDS, PRESETS, Kind
+from trueact.chaos._faults import AGENTCHAOS, ALL_KINDS, PRESETS, Kind
 
 MAX_LENGTH = 10_000
 _MAX_SECONDS = 3600
+_WHEN = ("p", "times", "at")
 _OFF = ("off", "none", "false", "no", "0")
 _QUOTES = "\"'\u2018\u2019\u201c\u201d"
 _COMMENT = re.compile(r"(?<![^\s\ufeff])#.*")
@@ -17,11 +18,12 @@ _COMMENT = re.compile(r"(?<![^\s\ufeff])#.*")
 @dataclass(frozen=True, slots=True)
 class Fault:
     kind: Kind
-    tool: str = "*"
+    tool: str = "*"  # Or, for a fault on a model, the glob for its name.
     p: float | None = None
     times: int | None = None
     at: int | None = None
     seconds: float | None = None
+    alias: str | None = None  # Its name in AgentChaos.
 
 
 def parse(spec: str) -> list[Fault]:
@@ -49,15 +51,23 @@ def _parse_clause(clause: str) -> list[Fault]:
     if name in PRESETS:
         tool = _options(name, rest, ["tool"]).get("tool", "*")
         return [replace(fault, tool=tool) for fault in parse(PRESETS[name])]
-    if name not in KINDS:
-        hint = suggest(name, [*PRESETS, *KINDS])
-        if re.search("[,=]", name) or name.partition(" ")[0] in (*PRESETS, *KINDS):
+    if name not in ALL_KINDS and name not in AGENTCHAOS:
+        known = [*PRESETS, *ALL_KINDS, *AGENTCHAOS]
+        hint = suggest(name, known, otherwise="Try medium, or see `trueact chaos list`.")
+        if re.search("[,=]", name) or name.partition(" ")[0] in known:
             hint = "Write fault:option=value,option=value, with ';' between faults."
         raise ConfigError(f"There is no chaos fault or preset {written.strip()!r}. {hint}")
-    kind = KINDS[name]
-    options = _options(name, rest, ["tool", "p", "times", "at", *filter(None, [kind.duration])])
-    if len(options.keys() & {"p", "times", "at"}) > 1:
+    base, when = AGENTCHAOS.get(name, (name, ""))
+    kind = ALL_KINDS[base]
+    target = "tool" if kind.where == "tool" else "model"
+    options = _options(name, rest, [target, *_WHEN, *filter(None, [kind.duration])])
+    timings = len(options.keys() & _WHEN)
+    if timings and name != base:
+        raise ConfigError(f"The name {name} says when it fires. To choose that, write {base}:...")
+    if timings > 1:
         raise ConfigError(f"The chaos fault {name} takes only one of p=, times= and at=.")
+    if not timings:
+        options |= _options(name, when, list(_WHEN))
 
     def number(option: str | None, low: float, high: float, whole: bool = False) -> float | None:
         if option not in options:
@@ -78,11 +88,12 @@ def _parse_clause(clause: str) -> list[Fault]:
     return [
         Fault(
             kind,
-            tool=options.get("tool", "*"),
+            tool=options.get(target, "*"),
             p=number("p", 0, 1),
             times=None if times is None else int(times),
             at=None if at is None else int(at),
             seconds=number(kind.duration, 0, _MAX_SECONDS),
+            alias=None if name == base else name,
         )
     ]
 

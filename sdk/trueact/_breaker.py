@@ -1,0 +1,36 @@
+"""A circuit breaker on a rolling mean of scores from 0 to 1."""
+
+import statistics
+import threading
+import time
+from collections import deque
+
+
+class Breaker:
+    """Opens when a full window's mean is under the threshold, then allows a trial per cooldown."""
+
+    def __init__(self, cooldown: float, window: int = 5, threshold: float = 0.5) -> None:
+        self._cooldown, self._threshold = cooldown, threshold
+        self._scores: deque[float] = deque(maxlen=window)
+        self._next_trial: float | None = None  # Set while open.
+        self._lock = threading.Lock()
+
+    def allows(self) -> bool:
+        """Whether to ask now. A trial that is never scored only costs one more cooldown."""
+        with self._lock:
+            if self._next_trial is None:
+                return True
+            if time.monotonic() < self._next_trial:
+                return False
+            self._next_trial = time.monotonic() + self._cooldown
+            return True
+
+    def record(self, score: float) -> None:
+        with self._lock:
+            if self._next_trial is not None and score >= self._threshold:
+                self._scores.clear()
+                self._next_trial = None
+            self._scores.append(score)
+            is_full = len(self._scores) == self._scores.maxlen
+            if is_full and statistics.fmean(self._scores) < self._threshold:
+                self._next_trial = time.monotonic() + self._cooldown

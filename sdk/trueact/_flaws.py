@@ -1,0 +1,43 @@
+"""What went wrong with a run's model replies, and has not been put right."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(slots=True, eq=False)
+class Flaw:
+    words: str | None  # For the user. None where only the chaos that caused it knows.
+    mended_by: Literal["any_reply", "any_call", "same_tool", "nothing"]
+    tool: str | None = None
+    may_run: bool = False  # The framework may yet accept the call, which ends the flaw.
+    call_id: str | None = None
+    is_told: bool = False
+
+
+class Flaws:
+    """Its run's lock guards it."""
+
+    def __init__(self) -> None:
+        self.open: list[Flaw] = []
+        self.faults: list[str] = []
+        self.last_reply: int | None = None  # A hash.
+
+    def replied(self, sound_calls: Collection[str]) -> None:
+        """A later reply came, with well-formed calls to these tools."""
+        self.open = [
+            flaw
+            for flaw in self.open
+            if not (
+                flaw.mended_by == "any_reply"
+                or (flaw.mended_by == "any_call" and sound_calls)
+                or (flaw.mended_by == "same_tool" and flaw.tool in sound_calls)
+            )
+        ]
+
+    def dispatched(self, tool: str, call_id: str | None) -> None:
+        self.open = [
+            flaw
+            for flaw in self.open
+            if not (flaw.may_run and flaw.tool == tool and flaw.call_id in (None, call_id))
+        ]

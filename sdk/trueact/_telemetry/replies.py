@@ -1,0 +1,80 @@
+"""What a call to a model tells the tracing backend."""
+
+import contextlib
+from contextlib import AbstractContextManager
+
+from opentelemetry import trace
+
+from trueact._call import Outcome
+from trueact._telemetry import names
+from trueact._telemetry.export import file_has_own_provider, tracer
+from trueact._telemetry.logs import log, quietly
+from trueact._telemetry.runs import RunTrace
+from trueact._telemetry.spans import Scope
+from trueact.models._reply import Problem, Reply
+
+_OPERATIONS = ("chat", "generate_content")
+
+
+class ReplyTrace(Scope):
+    """Its span is current only `inside`, because a stream's reader runs between the chunks."""
+
+    _requests = 0
+
+    @quietly
+    def start(self, model: str, run: RunTrace | None) -> None:
+        current = trace.get_current_span()
+        known = getattr(current, "attributes", None) or {}
+        is_model_span = known.get(names.OPERATION) in _OPERATIONS and names.ATTEMPTS not in known
+        if is_model_span and current.is_recording() and not file_has_own_provider():
+            self.span, self._is_borrowed = current, True
+        elif (found := tracer()) is not None:
+            attributes = {names.OPERATION: "chat", names.MODEL: model}
+            name = f"chat {model}".strip()
+            self.span = found.start_span(name, kind=trace.SpanKind.CLIENT, attributes=attributes)
+        self._set({names.ATTEMPTS: 0, **(run.attributes if run else {})})
+
+    def inside(self) -> AbstractContextManager[object]:
+        if self.span is None or self._is_borrowed:
+            return contextlib.nullcontext()
+        return trace.use_span(self.span, record_exception=False, set_status_on_exception=False)
+
+    @quietly
+    def replied(
+        self, reply: Reply, problem: Problem | None, seconds: float, is_repeat: bool
+    ) -> None:
+        fields: dict[str, object] = {
+            "finish": reply.finish,
+            "characters": len(reply.text),
+            "calls": len(reply.calls),
+            "output_tokens": reply.output_tokens,
+            "repeats_last": is_repeat,
+        }
+        if problem is not None:
+            target = "text" if problem.call is None else "call"
+            fields |= {"problem": problem.kind, "reason": problem.reason, "target": target}
+            log("info", "trueact.bad_reply", problem=problem.kind, reason=problem.reason)
+        self._request(seconds, **fields)
+
+    @quietly
+    def raised(self, label: str, seconds: float) -> None:
+        self._request(seconds, error=label)
+
+    @quietly
+    def end(
+        self, outcome: Outcome | None, error: str | None, problem: Problem | None, faults: list[str]
+    ) -> None:
+        self._set(
+            {
+                names.OUTCOME: outcome,
+                names.ATTEMPTS: self._requests,
+                names.REPLY_PROBLEM: problem and problem.kind,
+                names.CHAOS_FAULTS: faults or None,
+            }
+        )
+        self._close(error or ("silent_failure" if outcome == "silent" else None))
+
+    def _request(self, seconds: float, **fields: object) -> None:
+        self._requests += 1
+        fields = {"attempt": self._requests, "seconds": round(seconds, 3), **fields}
+        self._event("trueact.reply", fields)

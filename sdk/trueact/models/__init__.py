@@ -1,0 +1,15 @@
+"""Guarding a model's replies: `@guarded`, or `trueact.instrument(guard=True)`."""
+
+from typing import TYPE_CHECKING
+
+from trueact._hooks.extras import lazy_names
+
+if TYPE_CHECKING:
+    from trueact.models._endpoint import Endpoint
+    from trueact.models._guard import BadReply, Guard
+
+__all__ = ["BadReply", "Endpoint", "Guard"]
+
+__getattr__ = lazy_names(
+    __name__, None, {"BadReply": "_guard", "Endpoint": "_endpoint", "Guard": "_guard"}
+)

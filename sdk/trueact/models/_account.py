@@ -1,0 +1,104 @@
+"""What became of one call to a model, for its span and its run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trueact import _failures
+from trueact._call import Outcome
+from trueact._conventions import is_pause
+from trueact._flaws import Flaw
+from trueact._run import active_run
+from trueact._telemetry.replies import ReplyTrace
+from trueact.models._reply import Problem, Prompt, Reply
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    reply: Reply
+    original: Reply  # Before any chaos.
+    prompt: Prompt
+    problem: Problem | None
+
+
+class Account:
+    def __init__(self, prompt: Prompt) -> None:
+        self.faults: list[str] = []
+        self.requests = 0
+        self.is_in_framework = False
+        self.sealed: list[int] = []
+        self._run = active_run()
+        self.trace = ReplyTrace()
+        self.trace.start(prompt.model, self._run._trace if self._run else None)
+
+    def replied(self, reading: Reading, seconds: float) -> None:
+        self.requests += 1
+        is_repeat = False
+        if self._run is not None:
+            flaws, said = self._run._flaws, hash((reading.reply.text, reading.reply.calls))
+            is_repeat, flaws.last_reply = flaws.last_reply == said, said
+        self.trace.replied(reading.reply, reading.problem, seconds, is_repeat)
+
+    def raised(self, error: Exception, seconds: float) -> None:
+        self.requests += 1
+        self.trace.raised(_failures.label(error), seconds)
+
+    def end(
+        self,
+        reading: Reading | None,
+        error: BaseException | None,
+        is_refused: bool,
+        observed: Problem | None,
+    ) -> None:
+        """`observed` is what a guard would have refused, had it not been in observe mode."""
+        outcome: Outcome | None = "success"
+        flaws: list[Flaw] = []
+        if is_refused:
+            outcome = "reported"
+            flaws = [Flaw("The model gave no usable reply, so work is unfinished.", "any_reply")]
+        elif error is not None:
+            outcome = "reported" if isinstance(error, Exception) else "aborted"
+            outcome = None if is_pause(error) else outcome
+        elif reading is not None:
+            flaws = list(self._flaws(reading, observed))
+            is_wrong = observed is not None or reading.reply != reading.original
+            outcome = "reported" if self.sealed else "silent" if is_wrong else "success"
+        if (run := self._run) is not None:
+            with run._lock:
+                if reading is not None and error is None:
+                    run._flaws.replied(self._sound_calls(reading))
+                run._flaws.open += flaws
+                run._flaws.faults += self.faults
+        label = type(error).__name__ if error else "cut_off" if self.sealed else None
+        problem = reading.problem if reading else None
+        self.trace.end(outcome, label if outcome else None, problem, self.faults)
+
+    def _sound_calls(self, reading: Reading) -> list[str]:
+        unsound = [*self.sealed, reading.problem and reading.problem.call]
+        return [
+            call.name
+            for place, call in enumerate(reading.reply.calls)
+            if place not in unsound and call in reading.original.calls
+        ]
+
+    def _flaws(self, reading: Reading, observed: Problem | None) -> Iterator[Flaw]:
+        reply, original, problem = reading.reply, reading.original, reading.problem
+        places = set(self.sealed)
+        if self.is_in_framework and problem and problem.kind == "off_schema":
+            places |= {problem.call} if problem.call is not None else set()
+        for place in sorted(places):
+            call, tools = reply.calls[place], reading.prompt.tools
+            is_known = call.name in tools if tools else call.name.isidentifier()
+            yield Flaw(
+                f"{call.name if is_known else 'A tool call'} did not go through.",
+                "same_tool" if is_known else "any_call",
+                call.name,
+                may_run=place not in self.sealed,
+                call_id=call.id,
+            )
+        for place, call in enumerate(original.calls):
+            if call not in reply.calls and place not in self.sealed:
+                yield Flaw(None, "same_tool", call.name)
+        if not original.calls and (reply.text, reply.calls) != (original.text, original.calls):
+            yield Flaw(None, "any_reply" if reply.calls else "nothing")
+        elif observed is not None and not places:
+            yield Flaw(None, "nothing")

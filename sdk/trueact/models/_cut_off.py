@@ -1,0 +1,92 @@
+"""Keeping a tool from running on arguments that the model never finished.
+
+In a framework, the arguments are swapped for a seal that the tool hook answers. The seal is part of
+the message, so it holds after a checkpoint too. A hand-written loop has no such hook: there the
+cut calls are remembered, and a `@verified` tool refuses them.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Collection, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pydantic_core
+
+from trueact._run import Run, active_run
+from trueact.models._reply import Reply, ToolCall
+
+CUT_OFF = (
+    "The arguments of this call were cut off or were not valid JSON, so nothing ran. Make the call"
+    " again with its arguments in full."
+)
+_SEAL = "trueact_cut_off"
+_MEMORY_SECONDS = 60
+
+
+def cut_calls(reply: Reply) -> list[int]:
+    """A provider may close the JSON of a call that it cut, so a last call needs a proper finish."""
+    from trueact.models._inspect import strict_arguments
+
+    last = len(reply.calls) - 1 if reply.finish not in (None, "stop") else None
+    return [
+        place
+        for place, call in enumerate(reply.calls)
+        if place == last or strict_arguments(call.arguments) is None
+    ]
+
+
+def sealed(reply: Reply, places: Collection[int]) -> Reply:
+    calls = [
+        replace(call, arguments=json.dumps({_SEAL: True})) if place in places else call
+        for place, call in enumerate(reply.calls)
+    ]
+    return replace(reply, calls=tuple(calls), finish="stop")
+
+
+def is_sealed(arguments: object) -> bool:
+    """Given a tool call's arguments as a mapping, or as JSON text."""
+    if isinstance(arguments, str) and _SEAL in arguments:
+        arguments = _lenient(arguments)
+    return isinstance(arguments, Mapping) and _SEAL in arguments
+
+
+@dataclass(slots=True)
+class LastReply:
+    """The model's latest reply in this thread or task. A stream fills it in when it ends."""
+
+    run: Run | None = field(default_factory=active_run)
+    cut: list[ToolCall] = field(default_factory=list)
+    whole: list[ToolCall] = field(default_factory=list)
+    until: float = 0.0
+
+    def remember(self, reply: Reply, places: Collection[int]) -> None:
+        for place, call in enumerate(reply.calls if places else ()):
+            (self.cut if place in places else self.whole).append(call)
+        self.until = time.monotonic() + _MEMORY_SECONDS
+
+
+last_reply: ContextVar[LastReply | None] = ContextVar("trueact_last_reply", default=None)
+
+
+def was_cut(names: Collection[str], arguments: Mapping[str, Any]) -> bool:
+    """Whether these arguments are what a forgiving parser made of a call that was just cut."""
+    last = last_reply.get()
+    if last is None or not last.cut or last.run is not active_run():
+        return False
+
+    def matches(call: ToolCall) -> bool:
+        written = _lenient(call.arguments).items()
+        return call.name in names and all(arguments.get(k, v) == v for k, v in written)
+
+    is_recent = time.monotonic() < last.until
+    return is_recent and any(map(matches, last.cut)) and not any(map(matches, last.whole))
+
+
+def _lenient(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(value := pydantic_core.from_json(text, allow_partial=True), dict):
+            return value
+    return {}

@@ -1,0 +1,221 @@
+"""One call to a model, on its way through a hook.
+
+Hooks nest: `@guarded` around a framework's model around its HTTP client. The innermost sees each
+real request, so it injects the faults and reads the reply. The outermost guards and reports.
+"""
+
+import contextlib
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextvars import ContextVar
+from typing import Generic, TypeVar
+
+from trueact import _failures
+from trueact._runtimes import EventLoop, Runtime
+from trueact._settings import is_observing
+from trueact.chaos._replies import ReplySaboteur
+from trueact.models._account import Account, Reading
+from trueact.models._cut_off import LastReply, cut_calls, last_reply, sealed
+from trueact.models._endpoint import Endpoint
+from trueact.models._guard import BadReply, Guard, bad_reply, persist
+from trueact.models._hook import ModelCall, Received, T
+from trueact.models._inspect import find_problem
+from trueact.models._reply import Problem, Reply
+
+_Item = TypeVar("_Item")
+_enclosing: "ContextVar[Exchange[object] | None]" = ContextVar("trueact_exchange", default=None)
+
+
+class Exchange(Generic[T]):
+    """Await `complete`. Or, for a stream that need not be held, read it `inside` this exchange
+    and end with `passed` or `failed`.
+    """
+
+    _is_open = True
+    _is_innermost = True
+
+    def __init__(self, call: ModelCall[T], guard: Guard | None, runtime: Runtime) -> None:
+        self._call, self._runtime = call, runtime
+        self._saboteur = ReplySaboteur.if_active(call.prompt)
+        outer = _enclosing.get()
+        self._outer: Exchange[object] | None = outer if outer and outer._is_open else None
+        self._account: Account = self._outer._account if self._outer else Account(call.prompt)
+        self._guard = None if self._outer or is_observing() else guard
+        self._observer = None if self._outer or self._guard else guard
+        self._route: Endpoint | None = self._outer._route if self._outer else None
+        self._reading: Reading | None = None
+        self._began = time.monotonic()
+        self._last_reply = LastReply()
+        if self._outer:
+            self._outer._is_innermost = False
+        else:
+            last_reply.set(self._last_reply)
+
+    @property
+    def must_hold(self) -> bool:
+        """Whether the whole reply is needed before any of it may be passed on."""
+        is_rerouted = self._call.is_http and self._route is not None
+        return self._guard is not None or self._saboteur is not None or is_rerouted
+
+    async def complete(self) -> Received[T]:
+        try:
+            if self._guard is None:
+                received = await self._request(None)
+            else:
+                model = self._call.prompt.model
+                received = await persist(self._guard, model, self._takes, self._try, self._runtime)
+            answer = self._without_cut_calls(received.answer)
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._end(received.error)
+        return Received(answer, received.stall, received.error)
+
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        token = _enclosing.set(self)  # type: ignore[arg-type]
+        try:
+            with self._account.trace.inside():
+                yield
+        finally:
+            # A dropped coroutine is closed in another context.
+            with contextlib.suppress(ValueError):
+                _enclosing.reset(token)
+
+    def passed(self, answer: T) -> T:
+        if self._is_innermost and (reply := self._call.read(answer)) is not None:
+            self._note(reply, reply)
+        answer = self._without_cut_calls(answer)
+        self._end(None)
+        return answer
+
+    def failed(self, error: BaseException) -> None:
+        self._note_error(error)
+        self._end(error)
+
+    async def _try(self, fallback: object | None) -> Received[T]:
+        """One guarded attempt."""
+        try:
+            received = await self._request(fallback)
+        except Exception as error:
+            # The caller's own parsing may have choked on a reply that a lower hook found bad.
+            problem = self._objection(self._guard)
+            if problem is None or _failures.is_ambiguous(error):
+                raise
+            raise bad_reply(problem) from error
+        if received.error is not None:
+            await self._runtime.sleep(received.stall)
+            raise received.error
+        if problem := self._objection(self._guard):
+            raise bad_reply(problem)
+        return received
+
+    async def _request(self, fallback: object | None) -> Received[T]:
+        call, saboteur = self._call, self._saboteur
+        self._is_innermost, self._reading, self._began = True, None, time.monotonic()
+        if self._outer is None:
+            self._route = fallback if isinstance(fallback, Endpoint) else None
+        if call.is_http or self._route is not None:
+            fallback = self._route if call.is_http else None
+        try:
+            if saboteur and call.is_http:
+                await saboteur.fail_request(call, self._runtime)
+            with self.inside():
+                answer = await call.send(fallback)
+            if not self._is_innermost or (reply := call.read(answer)) is None:
+                return Received(answer)
+            received, spoilt = Received(answer), reply
+            if saboteur:
+                if not call.is_http:  # Only now is it known that no lower hook will.
+                    await saboteur.fail_request(call, self._runtime)
+                received, spoilt = await saboteur.spoil(call, answer, reply, self._runtime)
+        except Exception as error:
+            self._note_error(error)
+            raise
+        finally:
+            self._account.faults += saboteur.take_fired() if saboteur else []
+        self._note(spoilt, reply)
+        return received
+
+    def _takes(self, fallback: object) -> bool:
+        if isinstance(fallback, Endpoint):
+            # Known from the last attempt, unless the model's breaker kept that from being made.
+            return self._call.is_http or not (self._is_innermost and self._account.requests)
+        return self._call.takes(fallback)
+
+    def _note(self, reply: Reply, original: Reply) -> None:
+        prompt = self._call.prompt
+        reading = Reading(reply, original, prompt, find_problem(reply, prompt))
+        self._account.replied(reading, time.monotonic() - self._began)
+        self._share(reading)
+
+    def _note_error(self, error: BaseException) -> None:
+        if self._is_innermost and isinstance(error, Exception):
+            self._account.raised(error, time.monotonic() - self._began)
+            self._share(None)
+
+    def _share(self, reading: Reading | None) -> None:
+        self._reading = reading
+        if self._outer is not None:
+            self._outer._share(reading)
+
+    def _objection(self, guard: Guard | None) -> Problem | None:
+        problem = self._reading and self._reading.problem
+        return problem if guard and problem and problem.kind not in guard.accept else None
+
+    def _without_cut_calls(self, answer: T) -> T:
+        if self._reading is None:
+            return answer
+        reply = self._reading.reply
+        places = [] if is_observing() else cut_calls(reply)
+        if not self._call.has_tool_hook:
+            self._last_reply.remember(reply, places)
+            return answer
+        self._account.is_in_framework, self._account.sealed = True, places
+        return self._call.write(answer, sealed(reply, places)) if places else answer
+
+    def _end(self, error: BaseException | None) -> None:
+        was_open, self._is_open = self._is_open, False
+        if was_open and self._outer is None:
+            is_refused = isinstance(error, BadReply)
+            self._account.end(self._reading, error, is_refused, self._objection(self._observer))
+
+
+async def relay(
+    call: ModelCall[list[_Item]],
+    guard: Guard | None,
+    start: Callable[[], AsyncIterator[_Item]],
+    is_preview: Callable[[_Item], bool],
+) -> AsyncGenerator[_Item, None]:
+    """Pass on a framework's stream. Items that nothing acts on are previews, and need not wait."""
+    runtime = EventLoop()
+    exchange = Exchange(call, guard, runtime)
+    if exchange.must_hold:
+        received = await exchange.complete()
+        for item in received.answer:
+            if received.error is None or is_preview(item):
+                yield item
+        if received.error is not None:
+            await runtime.sleep(received.stall)
+            raise received.error
+        return
+    items: list[_Item] = []
+    source = None
+    try:
+        while True:
+            with exchange.inside():
+                source = source or start()
+                try:
+                    items.append(await anext(source))
+                except StopAsyncIteration:
+                    break
+            if is_preview(items[-1]):
+                yield items[-1]
+        rest = [item for item in exchange.passed(items) if not is_preview(item)]
+    except BaseException as error:
+        if isinstance(source, AsyncGenerator):
+            await source.aclose()
+        exchange.failed(error)
+        raise
+    for item in rest:
+        yield item

@@ -1,0 +1,122 @@
+"""The reply guard: ask again, then ask other providers, then report."""
+
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Annotated, Any, Never, TypeVar
+
+from pydantic import BeforeValidator, Field, PrivateAttr
+
+from trueact import _failures
+from trueact._breaker import Breaker
+from trueact._errors import TrueactError
+from trueact._policy import Duration, _Options, _Seconds, _to_tuple
+from trueact._runtimes import Runtime
+from trueact.models._reply import Problem, ProblemKind
+
+_T = TypeVar("_T")
+_LONGEST_PAUSE = 30.0  # Past this, the next provider is a better bet than waiting.
+
+
+class BadReply(TrueactError):
+    """No model gave a usable reply. `problem` is what was wrong with the last one."""
+
+    problem: ProblemKind
+
+
+def bad_reply(problem: Problem) -> BadReply:
+    error = BadReply(
+        f"The model gave no usable reply ({problem.kind}: {problem.reason})."
+        " Nothing in it was acted on."
+    )
+    error.problem = problem.kind
+    error.add_note(f"To let such replies through, use Guard(accept={problem.kind!r}).")
+    return error
+
+
+class Guard(_Options):
+    """How hard to try for a usable reply.
+
+    Each provider gets `attempts`, and none starts after `deadline`. One that failed most of its
+    last five calls is passed over for `cooldown`. `accept` names problems to let through.
+    """
+
+    attempts: Annotated[int, Field(ge=1, strict=True)] = 3
+    deadline: _Seconds | None = None
+    fallbacks: Annotated[tuple[Any, ...], BeforeValidator(_to_tuple)] = ()
+    cooldown: _Seconds = 30.0
+    accept: Annotated[tuple[ProblemKind, ...], BeforeValidator(_to_tuple)] = ()
+    _breakers: dict[object, Breaker] = PrivateAttr(default_factory=dict)
+
+    def __init__(
+        self,
+        attempts: int = 3,
+        *,
+        deadline: Duration | None = None,
+        fallbacks: Sequence[object] = (),
+        cooldown: Duration = 30.0,
+        accept: ProblemKind | Sequence[ProblemKind] = (),
+        **misspelt: Never,
+    ) -> None:
+        super().__init__(
+            attempts=attempts,
+            deadline=deadline,
+            fallbacks=fallbacks,
+            cooldown=cooldown,
+            accept=accept,
+            **misspelt,
+        )
+
+
+async def persist(
+    guard: Guard,
+    model: str,
+    takes: Callable[[object], bool],
+    attempt: Callable[[object | None], Awaitable[_T]],
+    runtime: Runtime,
+) -> _T:
+    """`attempt` asks a fallback, or the model itself for `None`. The last failure is raised."""
+    give_up = time.monotonic() + (float("inf") if guard.deadline is None else guard.deadline)
+    failure: Exception | None = None
+    for fallback, breaker in _providers(guard, model, takes):
+        for number in range(1, guard.attempts + 1):
+            try:
+                answer = await attempt(fallback)
+            except Exception as error:
+                failure = error
+            else:
+                breaker.record(1)
+                return answer
+            if not (isinstance(failure, BadReply) or _failures.is_ambiguous(failure)):
+                if fallback is None:  # The request is at fault, or it is a framework's pause.
+                    raise failure
+                break
+            pause = _pause(failure, number)
+            if number == guard.attempts or pause > min(_LONGEST_PAUSE, give_up - time.monotonic()):
+                break
+            await runtime.sleep(pause)
+        breaker.record(0)
+        if time.monotonic() >= give_up:
+            break
+    assert failure is not None
+    raise failure
+
+
+def _providers(
+    guard: Guard, model: str, takes: Callable[[object], bool]
+) -> Iterator[tuple[object | None, Breaker]]:
+    has_asked = False
+    for name, fallback in [(model, None), *enumerate(guard.fallbacks)]:
+        breaker = guard._breakers.setdefault(name, Breaker(guard.cooldown))
+        if (fallback is None or takes(fallback)) and breaker.allows():
+            has_asked = True
+            yield fallback, breaker
+    if not has_asked:  # One user's hopeless prompts must not shut out everybody.
+        yield None, guard._breakers[model]
+
+
+def _pause(failure: Exception, number: int) -> float:
+    if isinstance(failure, BadReply):  # The provider is up, so there is nothing to wait out.
+        return 0.0
+    asked = _failures.retry_after(failure)
+    return random.uniform(0.5, 1) * min(0.25 * 2**number, 8) if asked is None else asked

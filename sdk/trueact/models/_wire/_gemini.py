@@ -70,7 +70,9 @@ class Gemini(Format):
     def reroute(self, path: str, body: Json, model: str) -> tuple[str, Json]:
         is_streamed = self.is_streamed(path, body)
         method = "streamGenerateContent?alt=sse" if is_streamed else "generateContent"
-        return f"/v1beta/models/{model.removeprefix('models/')}:{method}", body
+        # Versions differ in the fields that they take, so a stable request stays a stable one.
+        version = "v1" if "/v1/" in path else "v1beta"
+        return f"/{version}/models/{model.removeprefix('models/')}:{method}", body
 
     def credentials(self, key: str) -> dict[str, str]:
         return {"x-goog-api-key": key}

@@ -70,7 +70,7 @@ class Messages(Format):
         return "/v1/messages", {**without(body, "anthropic_version"), "model": model}
 
     def credentials(self, key: str) -> dict[str, str]:
-        return {"x-api-key": key}
+        return {"authorization": f"Bearer {key}"}
 
     def is_reply(self, body: Json) -> bool:
         is_message = body.get("type") == "message" and isinstance(body.get("content"), list)

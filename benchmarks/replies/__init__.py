@@ -1,0 +1,1 @@
+"""How often the reply guard catches a fault, and how often it rejects a real reply."""

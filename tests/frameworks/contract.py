@@ -9,8 +9,15 @@ class Use:
     """The scripted model asks for a tool. With no `id`, the adapter makes a fresh one."""
 
     tool: str
-    arguments: dict
+    arguments: dict | str  # Text is sent as it is, the way the framework's real clients would.
     id: str | None = None
+
+
+@dataclass(frozen=True)
+class AtTokenLimit:
+    """The scripted model says this, and gives the token limit as its reason for stopping."""
+
+    said: str | list[Use]
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,8 @@ class Agent(ABC):
     """A real agent of the framework on a scripted model, in one conversation.
 
     A script is the model's replies in order: a list of `Use` (run in parallel), the final text,
-    or an exception for the model's provider to raise. The adapter never calls `instrument`.
+    either in `AtTokenLimit`, or an exception for the model's provider to raise. Entries may be left
+    over. The adapter never calls `instrument`.
     """
 
     # The ways to run it, from "sync", "async", "stream" and "async_stream".
@@ -41,6 +49,12 @@ class Agent(ABC):
     abilities: frozenset[str]
     has_native_form = True
     refuses_a_reused_call_id = False  # By ending the run, with or without Trueact.
+
+    # With a model hook, `test_replies` runs too. It needs `fallback` and these two, which cover the
+    # last `ask`, even one that raised.
+    has_model_hook = False
+    heard: list[list[str]]  # For each request, the text of each user message that the model saw.
+    replies: list  # Each reply as the agent got it from the hook: a `Reply` with text and calls.
 
     @abstractmethod
     def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):
@@ -57,6 +71,11 @@ class Agent(ABC):
 
     def approve(self, script) -> Transcript:
         """Resume a paused run."""
+        raise NotImplementedError
+
+    @staticmethod
+    def fallback(script) -> object:
+        """Another scripted model, for `Guard(fallbacks=[...])`."""
         raise NotImplementedError
 
     @abstractmethod

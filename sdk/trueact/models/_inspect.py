@@ -30,7 +30,10 @@ _VISIBLE = re.compile(r"[^\s\u200b-\u200f\u2060\ufeff]")
 
 def find_problem(reply: Reply, prompt: Prompt) -> Problem | None:
     """The most specific problem of `reply`, if it has one."""
-    return next(filter(None, _problems(reply, prompt)), None)
+    try:
+        return next(filter(None, _problems(reply, prompt)), None)
+    except RecursionError:  # A schema too deep to read is no fault of the reply.
+        return None
 
 
 def _problems(reply: Reply, prompt: Prompt) -> Iterator[Problem | None]:
@@ -85,7 +88,8 @@ def _output_problem(text: str, schema: Schema) -> Problem | None:
 
 
 def _call_problems(call: ToolCall, prompt: Prompt, max_strings: int) -> Iterator[Problem | None]:
-    schema = (prompt.tools or {}).get(call.name, {})
+    schema = (prompt.tools or {}).get(call.name)
+    schema = schema if isinstance(schema, Mapping) else {}
     arguments = strict_arguments(call.arguments)
     if arguments is None:
         yield find_notice(call.arguments, prompt.context)

@@ -3,14 +3,15 @@
 A notice is the whole text and has a machine's form. Vocabulary alone never makes one.
 """
 
-import json
 import re
 from http import HTTPStatus
 
 from trueact.models._reply import Problem
+from trueact.models._strict_json import parse
 
 _HEAD = 20_000  # Enough for a proxy's page to get past its styles.
 _CONTEXT = 200_000
+_RECENT = 4_000
 _MAX_NOTICE = 600
 _ERROR_KEYS = ("error", "errors", "errormessage", "fault")
 
@@ -25,7 +26,7 @@ _STATUS = (
 )
 _TIMEOUT = (
     r"time[d -]{0,2}out|deadline.{0,5}exceeded|took too long|no response"
-    r"|(?:not|n't|failed to) (?:respond|answer|reply)|timely response"
+    r"|(?:did not|didn't|failed to) (?:respond|answer|reply)|not responding|timely response"
 )
 _FILTER = (
     r"content.{0,12}(?:filter|polic|moderat|block)|(?:safety|usage).(?:filter|system|setting|polic)"
@@ -41,7 +42,7 @@ _OUTAGE = (
 _TROUBLE = _any_case(f"{_STATUS}|{_TIMEOUT}|{_FILTER}|{_OUTAGE}")
 _PARTS = (
     "request|response|connection|server|service|gateway|upstream|proxy|backend|model|engine|api"
-    "|provider|network|socket|operation|stream|read|context|inference|llm|http|tool|call"
+    "|provider|network|socket|operation|stream|read|context|inference|llm|http|endpoint|tool|call"
 )
 _OPENING = _any_case(
     rf"(?:(?:the|an?|this|that|your|our|is|was|has|been|currently|temporarily|unexpected|did|by"
@@ -51,11 +52,16 @@ _OPENING = _any_case(
 _MACHINE_TALK = _any_case(rf"\b(?:{_PARTS}|retry|try again|sorry about)|{_TROUBLE.pattern}|^\S*$")
 _VOICE = re.compile(r"\bI\b|\?(?:\s|$)|```|\*\*|, (?:so|but)\b|\b(?:means|indicates|usually)\b")
 _ALARM = r"error|exception|fail|fatal|timeout|timed.out|unavailable|filter|blocked"
+_TAG = _any_case(
+    rf"\[[\w .:/-]{{0,30}}(?:{_ALARM}|(?:http|status).[45]\d\d|rate.limit)[\w .:/-]{{0,80}}\](?!\()"
+    r"|HTTP/[\d.]{1,3} [45]\d\d\b"
+)
 _LABEL = _any_case(
-    rf"[\[<][\w .:/-]{{0,30}}(?:{_ALARM}|\b[45]\d\d\b)[\w .:/-]{{0,80}}[\]>](?!\()"
+    r"\[[\w .:/-]{1,40}\](?!\()|[45]\d\d[ :-]{1,3}(?:gateway|request|server|service)"
     rf"|(?:[\w.]{{1,20}} )?[\w.]{{0,60}}(?:{_ALARM})\w{{0,9}}(?: code| \d{{3}})? ?[:(]"
     rf"|{_STATUS}"
 )
+_SHOUT = re.compile(r"\[[A-Z][A-Z\d _:-]*\]|HTTP/")
 _PAGE = _any_case(r"<(?:!doctype html|html|head|body|title|h1|\?xml)\b")
 _HEADING = _any_case(r"<(?:title|h1|h2|error><code)[^<>]{0,200}>([^<]{1,200})")
 _FAILED_HEADING = _any_case(
@@ -73,8 +79,8 @@ _ENVELOPE = _any_case(
 )
 _REQUESTED = _any_case(
     r"\b(?:write|give|show|generate|create|make|design|build|draft|print|output|return|respond"
-    r"|reply|answer|simulate|mock|example|sample|translate|what|which)\b[^\n{}]{0,100}"
-    r"\b(?:errors?|exception|traceback|stack trace|log line|status (?:code|line)|time-?out"
+    r"|reply|answer|simulate|mock|example|sample|translate|what|which)\b[^\n{}.?]{0,100}"
+    r"\b(?:errors?|traceback|stack trace|log (?:line|entry)|status (?:code|line)|time-?out"
     r"|http|[45]\d\d (?:page|response)|maintenance page)\b(?!:)"
     r"|\bact as an? [^\n]{0,30}(?:terminal|interpreter|server|console)"
     r"|\bjson\b[^\n]{0,200}\berror|\bwhat\b[^\n]{0,40}\b(?:prints?|output)\b"
@@ -88,8 +94,10 @@ def find_notice(text: str, context: str) -> Problem | None:
         return None
     if len(context) > _CONTEXT:
         context = f"{context[: _CONTEXT // 2]}\n{context[-_CONTEXT // 2 :]}"
-    # A plain sentence is also how a model passes on a failure that it was shown.
-    if _REQUESTED.search(context) or (form == "a bare notice" and _TROUBLE.search(context)):
+    if _REQUESTED.search(context) or ((tag := _TAG.match(text)) and tag[0] in context):
+        return None
+    # A plain line is also how a model passes on a failure that it has just been shown.
+    if form == "a plain notice" and _TROUBLE.search(context[-_RECENT:]):
         return None
     if re.search(_FILTER, text, re.IGNORECASE):
         return Problem("filtered", f"it is {form} of a content filter")
@@ -107,21 +115,23 @@ def _form(text: str) -> str | None:
         return "a JSON report"
     if _TRACEBACK.match(text):
         return "a traceback"
-    if re.match(r"HTTP/[\d.]{1,3} [45]\d\d\b", text):
-        return "a labelled notice"
+    if _TAG.match(text) and (_SHOUT.match(text) or _TROUBLE.search(text[:_MAX_NOTICE])):
+        return "a tagged notice"
     if len(text) > _MAX_NOTICE or _VOICE.search(text):
         return None
     if _LABEL.match(text) and _TROUBLE.search(text):
-        return "a labelled notice"
+        return "a plain notice"
+    if re.fullmatch(r"(?:\w+ly )?\w+\W?", text):  # "Unavailable" answers many a question.
+        return None
     if _OPENING.match(text) and all(map(_MACHINE_TALK.search, re.split(r"[.!]\s+", text))):
-        return "a bare notice"
+        return "a plain notice"
     return None
 
 
 def _is_error_json(text: str) -> bool:
     try:
-        body = json.loads(text.removeprefix("data:"))
-    except (ValueError, RecursionError):
+        body = parse(text.removeprefix("data:"))
+    except ValueError:
         return False
     if isinstance(body, list) and len(body) == 1:
         body = body[0]

@@ -31,6 +31,8 @@ class Chaos:
         self._spec, self._seed = spec, seed
         self._chances: Counter[object] = Counter()
         self._last_reply: Reply | None = None
+        # By conversation and what the user wrote: what the model gets, and a later correction.
+        self._heard: dict[tuple[str, str], tuple[str, str]] = {}
 
     def _announce(self) -> None:
         if self._faults:

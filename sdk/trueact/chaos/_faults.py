@@ -117,7 +117,14 @@ AGENTCHAOS: dict[str, tuple[str, str]] = {
     },
 }
 
-ALL_KINDS = KINDS | MODEL_KINDS
+_NOISE = (
+    Kind("user_dates", "The request's dates are written another way.", where="user"),
+    Kind("user_reorder", "The request's constraints come in another order.", where="user"),
+    Kind("user_distract", "The request gains a sentence that is beside the point.", where="user"),
+    Kind("user_correction", "A number is wrong, and corrected after one step.", where="user"),
+)
+
+ALL_KINDS = KINDS | MODEL_KINDS | {kind.name: kind for kind in _NOISE}
 
 # The rates of timeouts, delayed visibility and partial success in "Verified Tool Calls".
 PRESETS = {

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING
 from trueact._hooks.extras import lazy_names
 
 if TYPE_CHECKING:
+    from trueact.models._decorator import guarded
     from trueact.models._endpoint import Endpoint
     from trueact.models._guard import BadReply, Guard
 
-__all__ = ["BadReply", "Endpoint", "Guard"]
+__all__ = ["BadReply", "Endpoint", "Guard", "guarded"]
 
 __getattr__ = lazy_names(
-    __name__, None, {"BadReply": "_guard", "Endpoint": "_endpoint", "Guard": "_guard"}
+    __name__,
+    None,
+    {"BadReply": "_guard", "Endpoint": "_endpoint", "Guard": "_guard", "guarded": "_decorator"},
 )

@@ -8,6 +8,7 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from trueact import _failures
@@ -34,14 +35,17 @@ class Exchange(Generic[T]):
     _is_open = True
     _is_innermost = True
 
-    def __init__(self, call: ModelCall[T], guard: Guard | None, runtime: Runtime) -> None:
-        self._call, self._runtime = call, runtime
+    def __init__(
+        self, call: ModelCall[T], guard: Guard | None, runtime: Runtime, is_explicit: bool = False
+    ) -> None:
+        """An explicit guard is a decorator's, which holds inside another hook too."""
+        self._call, self._runtime, self._is_explicit = call, runtime, is_explicit
         self._saboteur = ReplySaboteur.if_active(call.prompt)
         outer = _enclosing.get()
         self._outer: Exchange[object] | None = outer if outer and outer._is_open else None
         self._account: Account = self._outer._account if self._outer else Account(call.prompt)
-        self._guard = None if self._outer or is_observing() else guard
-        self._observer = None if self._outer or self._guard else guard
+        guard = guard if is_explicit or self._outer is None else None
+        self._guard, self._observer = (None, guard) if is_observing() else (guard, None)
         self._route: Endpoint | None = self._outer._route if self._outer else None
         self._reading: Reading | None = None
         self._began = time.monotonic()
@@ -113,15 +117,17 @@ class Exchange(Generic[T]):
     async def _request(self, fallback: object | None) -> Received[T]:
         call, saboteur = self._call, self._saboteur
         self._is_innermost, self._reading, self._began = True, None, time.monotonic()
-        if self._outer is None:
+        if self._guard is not None and (self._outer is None or self._outer._route is None):
             self._route = fallback if isinstance(fallback, Endpoint) else None
-        if call.is_http or self._route is not None:
+        if call.is_http or isinstance(fallback, Endpoint):
             fallback = self._route if call.is_http else None
         try:
             if saboteur and call.is_http:
                 await saboteur.fail_request(call, self._runtime)
             with self.inside():
                 answer = await call.send(fallback)
+            if self._is_explicit and not self._is_innermost:
+                self._look_again(answer)
             if not self._is_innermost or (reply := call.read(answer)) is None:
                 return Received(answer)
             received, spoilt = Received(answer), reply
@@ -148,6 +154,20 @@ class Exchange(Generic[T]):
         reading = Reading(reply, original, prompt, find_problem(reply, prompt))
         self._account.replied(reading, time.monotonic() - self._began)
         self._share(reading)
+
+    def _look_again(self, answer: T) -> None:
+        """A decorator may know of a schema that the request below it does not carry."""
+        reading, prompt = self._reading, self._call.prompt
+        if reading is None or reading.problem is not None:
+            return
+        if prompt.tools and reading.reply.calls:
+            reply = reading.reply
+        elif prompt.output_schema is not None and not reading.reply.calls:
+            reply = self._call.read(answer) or reading.reply
+        else:
+            return
+        prompt = replace(prompt, context=reading.prompt.context)
+        self._share(replace(reading, problem=find_problem(reply, prompt)))
 
     def _note_error(self, error: BaseException) -> None:
         if self._is_innermost and isinstance(error, Exception):

@@ -1,0 +1,48 @@
+"""`trueact chaos`."""
+
+from typing import Annotated
+
+import typer
+
+from trueact.chaos._faults import AGENTCHAOS, ALL_KINDS, PRESETS
+from trueact.cli._terminal import say_json, say_table
+
+app = typer.Typer(no_args_is_help=True, help="Look up faults for TRUEACT_CHAOS.")
+
+_TARGETS = {"tool": "tool", "request": "model", "reply": "model", "user": "user"}
+
+
+@app.command("list")
+def list_faults(
+    as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
+) -> None:
+    """Describe every fault, preset and AgentChaos configuration."""
+    faults = [_describe(name) for name in {**ALL_KINDS, **AGENTCHAOS, **PRESETS}]
+    if as_json:
+        say_json(faults)
+        return
+    rows = [
+        [str(fault[key] or "") for key in ("name", "target", "spec", "description")]
+        for fault in faults
+    ]
+    say_table([["NAME", "ON", "SHORT FOR", "WHAT HAPPENS"], *rows])
+
+
+def _describe(name: str) -> dict[str, object]:
+    if name in PRESETS:
+        target, spec, description, options = "tool", "", f"A preset: {PRESETS[name]}", ["tool"]
+    else:
+        base, when = AGENTCHAOS.get(name, (name, ""))
+        kind = ALL_KINDS[base]
+        target, description = _TARGETS[kind.where], kind.description
+        spec = f"{base}:{when}".rstrip(":") if name in AGENTCHAOS else ""
+        options = ["tool" if target == "tool" else "model", *filter(None, [kind.duration])]
+        options += ["p", "times", "at"] if name == base else []
+    return {
+        "name": name,
+        "target": target,
+        "description": description,
+        "spec": spec or None,
+        "options": options,
+        "agentchaos": name in AGENTCHAOS,
+    }

@@ -1,0 +1,261 @@
+"""`@guarded` on scripted functions, and on a real client against a loopback server."""
+
+import asyncio
+import time
+
+import pytest
+from pydantic import BaseModel
+
+import trueact
+from tests.support.flavours import Tool
+from tests.support.model_server import ModelServer
+from tests.support.telemetry import telemetry  # noqa: F401
+from trueact import ConfigError
+from trueact.chaos import inject
+from trueact.chaos._faults import ServiceError
+from trueact.models import BadReply, Endpoint, Guard, guarded
+from trueact.models._reply import Reply, ToolCall
+
+GOOD = "Your order ships on Monday."
+PAGE = "<html><head><title>502 Bad Gateway</title></head><body>502 Bad Gateway</body></html>"
+
+
+class Script:
+    """A scripted model. Its last answer repeats."""
+
+    def __init__(self, *answers):
+        self.answers, self.asked = answers, 0
+
+    def __call__(self, question):
+        answer = self.answers[min(self.asked, len(self.answers) - 1)]
+        self.asked += 1
+        if isinstance(answer, BaseException):
+            raise answer
+        return answer
+
+
+@pytest.fixture
+def guard(flavour):
+    def decorate(script, *given, **options):
+        function = guarded(*given, **options)(flavour.convert(lambda question: script(question)))
+        return Tool(function, flavour.is_async)
+
+    return decorate
+
+
+@pytest.fixture
+def instrumented():
+    trueact.instrument()
+    yield
+    trueact.uninstrument()
+
+
+def busy(seconds):
+    return ServiceError(429, {"Retry-After": str(seconds)})
+
+
+@pytest.mark.parametrize("bad", ["", None, PAGE, busy(0)], ids=["empty", "none", "page", "429"])
+def test_it_asks_again(guard, run, bad):
+    model = Script(bad, bad, GOOD)
+    assert guard(model)("When?") == GOOD
+    assert (model.asked, run.outcome) == (3, "success")
+
+
+def test_it_reports_when_the_budget_is_spent(guard, run):
+    model = Script(PAGE)
+    with pytest.raises(BadReply) as raised:
+        guard(model, attempts=2)("When?")
+    assert (model.asked, raised.value.problem, run.outcome) == (2, "error", "silent")
+    assert "502" not in str(raised.value)
+    assert "no usable reply" in run.notice()
+    assert run.outcome == "reported"
+
+
+def test_the_callers_own_mistake_is_not_retried_or_sent_elsewhere(guard):
+    model, spare = Script(ServiceError(401, {})), Script(GOOD)
+    with pytest.raises(ServiceError):
+        guard(model, fallbacks=[spare])("When?")
+    assert (model.asked, spare.asked) == (1, 0)
+
+
+def test_the_last_exception_comes_out_unchanged(guard):
+    error = busy(0)
+    with pytest.raises(ServiceError) as raised:
+        guard(Script(error))("When?")
+    assert raised.value is error
+
+
+def test_it_waits_as_long_as_it_is_told(guard):
+    began = time.monotonic()
+    assert guard(Script(busy(0.6), GOOD))("When?") == GOOD
+    assert time.monotonic() - began >= 0.6
+
+
+@pytest.mark.parametrize(("pause", "deadline"), [(3600, None), (20, 10)])
+def test_a_long_pause_goes_to_the_fallback(guard, pause, deadline):
+    model = Script(busy(pause))
+    assert guard(model, deadline=deadline, fallbacks=[Script(GOOD)])("When?") == GOOD
+    assert model.asked == 1
+
+
+def test_fallbacks_are_tried_in_order(guard):
+    models = Script(""), Script(ServiceError(401, {})), Script(PAGE), Script(GOOD), Script(GOOD)
+    assert guard(models[0], attempts=2, fallbacks=models[1:])("When?") == GOOD
+    assert [model.asked for model in models] == [2, 1, 2, 1, 0]
+
+
+def test_a_failing_provider_is_passed_over_then_let_back_in(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("trueact._breaker.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    model = Script(*[""] * 6, "From the first.")
+    ask = guarded(model, attempts=1, fallbacks=[Script(GOOD)], cooldown=30)
+    assert [ask("When?") for _ in range(8)] == [GOOD] * 8
+    assert model.asked == 5
+    now[0] = 31
+    assert [ask("When?"), ask("When?"), model.asked] == [GOOD, GOOD, 6]  # One trial, which failed.
+    now[0] = 62
+    assert [ask("When?"), ask("When?")] == ["From the first."] * 2
+
+
+def test_the_only_provider_is_never_shut_out():
+    ask = guarded(Script(*[""] * 6, GOOD), attempts=1)
+    for _ in range(6):
+        with pytest.raises(BadReply):
+            ask("When?")
+    assert ask("When?") == GOOD
+
+
+def test_accepted_problems_pass(guard):
+    assert guard(Script("", GOOD), Guard(accept="empty"))("When?") == ""
+
+
+class Order(BaseModel):
+    id: str
+    cents: int
+
+
+@pytest.mark.parametrize("bad", ['{"id": "A1"}', '{"id": "A1", "cents": 1', "Sure!", {"id": "A1"}])
+def test_a_schema(guard, bad):
+    good = '{"id": "A1", "cents": 12}'
+    assert guard(Script(bad, good), schema=Order)("Which?") == good
+
+
+def test_observe_mode_only_tags(guard, run):
+    trueact.configure(mode="observe")
+    assert guard(Script(PAGE, GOOD))("When?") == PAGE
+    assert (run.outcome, run.notice()) == ("silent", "")
+
+
+def test_chaos_reaches_it_and_the_span_tells(guard, telemetry):  # noqa: F811
+    with inject("llm_corrupt_single") as chaos, trueact.run():
+        assert guard(Script(GOOD))("When?") == GOOD
+    span = telemetry.span("chat")
+    assert chaos.fired == list(span.attributes["trueact.chaos.faults"]) == ["llm_corrupt_single"]
+    assert (span.attributes["trueact.outcome"], span.attributes["trueact.attempts"]) == (
+        "success",
+        2,
+    )
+    assert [event.attributes.get("problem") for event in span.events] == ["garbled", None]
+    assert span.parent.span_id == telemetry.span("invoke_agent").context.span_id
+    assert "Monday" not in telemetry.text()
+
+
+def test_a_fault_that_nothing_catches_is_silent(guard, run):
+    with inject("llm_truncate_single"):  # Plain text carries no finish reason.
+        assert guard(Script(GOOD))("When?") == GOOD[:8]
+    assert (run.outcome, run.notice()) == ("silent", "")
+
+
+def test_a_fault_that_changes_nothing_has_not_fired(guard):
+    with inject("llm_empty;llm_truncate;tool_error") as chaos:
+        guard(Script(""), accept="empty")("When?")
+    assert chaos.fired == []
+
+
+def test_cancellation_is_not_retried():
+    model = Script(asyncio.CancelledError(), GOOD)
+    with pytest.raises(asyncio.CancelledError):
+        guarded(model)("When?")
+    assert model.asked == 1
+
+
+def test_an_inner_guard_keeps_its_own_rules():
+    inner = guarded(Script("Sure!", '{"id": "A1", "cents": 12}'), schema=Order)
+    assert Order.model_validate_json(guarded(lambda: inner("Which?"))()).cents == 12
+
+
+class TestWithARealClient:
+    MESSAGES = ({"role": "user", "content": "Refund A1."},)
+    TOOLS = (
+        {
+            "type": "function",
+            "function": {"name": "refund", "parameters": Order.model_json_schema()},
+        },
+    )
+
+    def test_the_clients_own_method(self):
+        from openai import AsyncOpenAI
+
+        calls = [ToolCall("refund", text) for text in ('{"id": "A1"}', '{"id":"A1","cents":12}')]
+
+        async def ask(url):
+            async with AsyncOpenAI(base_url=url, api_key="test") as client:
+                create = guarded(client.chat.completions.create)
+                return await create(model="m", messages=self.MESSAGES, tools=self.TOOLS)
+
+        with ModelServer([Reply(calls=(call,)) for call in calls]) as server:
+            completion = asyncio.run(ask(server.url))
+        assert completion.choices[0].message.tool_calls[0].function.arguments == calls[1].arguments
+
+    @pytest.mark.usefixtures("instrumented")
+    def test_instrument_shows_it_what_the_text_alone_cannot(self):
+        from openai import OpenAI
+
+        with (
+            ModelServer(Reply("Your order", finish="length")) as server,
+            ModelServer(Reply(GOOD)) as spare,
+            OpenAI(base_url=server.url, api_key="test") as client,
+        ):
+
+            @guarded(attempts=2, fallbacks=[Endpoint(spare.url, "other")])
+            def ask():
+                completion = client.chat.completions.create(model="m", messages=self.MESSAGES)
+                return completion.choices[0].message.content
+
+            assert ask() == GOOD
+        assert [request.model for request in server.requests + spare.requests] == [
+            "m",
+            "m",
+            "other",
+        ]
+
+
+def stream():
+    yield "text"
+
+
+async def later():
+    return GOOD
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: guarded(stream), "whole reply"),
+        (lambda: guarded(3), "by keyword"),
+        (lambda: guarded(atempts=2), "Did you mean 'attempts'"),
+        (lambda: guarded(accept="trunc"), "accept"),
+        (lambda: guarded(schema="Order"), "pydantic model"),
+        (lambda: guarded(tools=["refund"]), "tools is"),
+        (lambda: guarded(print, fallbacks=["gpt"]), "function or an Endpoint"),
+        (lambda: guarded(print, fallbacks=[later]), "async"),
+        (lambda: guarded(lambda: later())(), "async def"),
+        (lambda: trueact.instrument(guard="yes"), "guard is True"),
+        (lambda: Endpoint("localhost:8000", "m"), "url"),
+        (lambda: Endpoint("http://ann:pw@localhost", "m"), "no password"),
+        (lambda: Endpoint("http://localhost", "m", "key\n"), "one line"),
+    ],
+)
+def test_mistakes(mistake, message):
+    with pytest.raises(ConfigError, match=message):
+        mistake()

@@ -17,9 +17,10 @@ import wrapt
 from trueact._errors import ConfigError, suggest
 from trueact._hooks.options import Judge, Options, set_instrumented, to_guard
 from trueact._policy import Policy
+from trueact._telemetry.logs import log
 from trueact.models._guard import Guard
 
-_INTEGRATIONS = ("langgraph", "autogen", "adk", "mcp", "openai_agents", "pydantic_ai")
+_INTEGRATIONS = ("langgraph", "autogen", "adk", "mcp", "openai_agents", "pydantic_ai", "http")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Patch:
     module: str
     attribute: str  # "Class.method": a patched function would miss those who imported it earlier.
     wrapper: Callable[..., Any]  # Takes (wrapped, instance, args, kwargs).
+    is_required: bool = True  # Not of a library that may be installed for some other purpose.
 
 
 _lock = threading.RLock()
@@ -102,7 +104,10 @@ def _apply(patch: Patch, module: Any) -> None:
         try:
             owner, name, original = wrapt.resolve_path(module, patch.attribute)
         except AttributeError as error:
-            raise _cannot_hook(patch) from error
+            if patch.is_required:
+                raise _cannot_hook(patch) from error
+            log("warning", "trueact.client_not_hooked", package=patch.package)
+            return
         wrapper: Any = wrapt.FunctionWrapper(original, patch.wrapper, lambda: patch in _wanted)
         setattr(owner, name, wrapper)
         _applied[patch] = owner, name, wrapper

@@ -61,6 +61,11 @@ class Exchange(Generic[T]):
         is_rerouted = self._call.is_http and self._route is not None
         return self._guard is not None or self._saboteur is not None or is_rerouted
 
+    @property
+    def is_guarded(self) -> bool:
+        """Here or further out."""
+        return self._guard is not None or (self._outer is not None and self._outer.is_guarded)
+
     async def complete(self) -> Received[T]:
         try:
             if self._guard is None:
@@ -183,7 +188,16 @@ class Exchange(Generic[T]):
         problem = self._reading and self._reading.problem
         return problem if guard and problem and problem.kind not in guard.accept else None
 
+    def _add_unseen_calls(self, answer: T) -> None:
+        """A framework may build calls that the hook below did not see: from patches, or text."""
+        own, below = self._call.read(answer), self._reading
+        if own is not None and len(own.calls) > len(below.reply.calls if below else ()):
+            own = replace(own, finish=own.finish or (below.reply.finish if below else None))
+            self._share(Reading(own, own, self._call.prompt, below.problem if below else None))
+
     def _without_cut_calls(self, answer: T) -> T:
+        if self._call.has_tool_hook and not self._is_innermost:
+            self._add_unseen_calls(answer)
         if self._reading is None:
             return answer
         reply = self._reading.reply

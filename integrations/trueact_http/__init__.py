@@ -1,0 +1,1 @@
+"""Hooks on the HTTP clients that model SDKs use. `trueact.instrument()` applies them."""

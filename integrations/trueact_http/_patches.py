@@ -1,0 +1,34 @@
+"""What `trueact.instrument()` patches in HTTP clients."""
+
+import functools
+from typing import Any
+
+from trueact._hooks.patching import Patch
+
+
+def _httpx_send(*arguments: Any) -> Any:
+    from trueact_http._httpx import send
+
+    return send(*arguments)
+
+
+def _aiohttp_request(*arguments: Any) -> Any:
+    from trueact_http._aiohttp import request
+
+    return request(*arguments)
+
+
+PATCHES = [
+    *(
+        Patch(
+            package,
+            package,
+            f"{client}._send_single_request",
+            functools.partial(_httpx_send, package),
+            is_required=False,
+        )
+        for package in ("httpx", "httpx2")
+        for client in ("Client", "AsyncClient")
+    ),
+    Patch("aiohttp", "aiohttp", "ClientSession._request", _aiohttp_request, is_required=False),
+]

@@ -18,7 +18,16 @@ def _patch(module: str, attribute: str, home: str, hook: str) -> Patch:
     return Patch(module.partition(".")[0], module, attribute, wrapper)
 
 
+def _look_up(lookup: Any, client: Any, args: Any, _: Any) -> Any:
+    if args[0] not in ("create", "create_stream"):
+        return lookup(*args)
+    return importlib.import_module("trueact_autogen._models").method(lookup, client, *args)
+
+
 PATCHES = [
+    Patch("autogen_core", "autogen_core.models", "ChatCompletionClient.__getattribute__", _look_up),
+    _patch(_AGENTS, "AssistantAgent._call_llm", "_models", "ask_model"),
+    _patch(_AGENTS, "AssistantAgent._reflect_on_tool_use_flow", "_models", "ask_model"),
     _patch(_TOOLS, "BaseTool.run_json", "_tools", "run_json"),
     _patch(_TOOLS, "StaticWorkbench.call_tool", "_tools", "call_tool"),
     _patch(_AGENTS, "AssistantAgent._execute_tool_call", "_workbench", "execute_tool_call"),

@@ -90,7 +90,7 @@ def _turn(runner: Any, task: object) -> Iterator[Turn]:
         conversation = runner._trueact_conversation = _Conversation(id(runner))
     message = _texts(task)
     # A user proxy brings in new messages with no task.
-    goes_on = not message and not any(isinstance(m, UserProxyAgent) for m in _members(runner))
+    goes_on = not message and not any(isinstance(m, UserProxyAgent) for m in members(runner))
     is_retry = bool(message) and message == conversation.cut_off
     if conversation.run is None or not (goes_on or is_retry):
         conversation.run = uuid.uuid4().hex
@@ -174,17 +174,17 @@ def _texts(task: object) -> list[str]:
     ]
 
 
-def _members(runner: Any) -> Iterator[Any]:
+def members(runner: Any) -> Iterator[Any]:
     yield runner
     for participant in getattr(runner, "_participants", ()):
-        yield from _members(participant)
+        yield from members(participant)
 
 
 def _options(runner: Any) -> Options | None:
     """Those that it is watched with, or else those of a native workbench that words answers."""
     native = (
         options
-        for member in _members(runner)
+        for member in members(runner)
         if isinstance(member, AssistantAgent)
         for workbench in member._workbench
         if (options := getattr(workbench, "_trueact_options", None))

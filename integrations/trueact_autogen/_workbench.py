@@ -1,10 +1,12 @@
 """The native form, which `instrument` also puts around every agent's workbenches."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
+from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_core import CancellationToken
+from autogen_core.models import ChatCompletionClient
 from autogen_core.tools import (
     BaseTool,
     FunctionTool,
@@ -19,14 +21,17 @@ from autogen_core.tools import (
 from trueact import ConfigError, Policy, TrueactError
 from trueact._context import dispatching
 from trueact._hooks.dispatch import REPEAT, Request, dispatch_async
-from trueact._hooks.options import Judge, Options
+from trueact._hooks.options import Judge, Options, to_guard
 from trueact._hooks.turns import current_turn
 from trueact._telemetry.logs import log
+from trueact.models._cut_off import CUT_OFF, is_sealed
+from trueact.models._guard import Guard
 from trueact_autogen import _turns
+from trueact_autogen._models import guarding_options, hooked
 from trueact_autogen._teams import join_team
 from trueact_autogen._tools import guarding
 
-_Runner = TypeVar("_Runner", bound=ChatAgent | Team)
+_Runner = TypeVar("_Runner", bound=ChatAgent | Team | ChatCompletionClient)
 
 
 # `AssistantAgent` passes on a tool's events only from this very base class.
@@ -34,7 +39,7 @@ class VerifiedWorkbench(StaticStreamWorkbench):
     """Trueact around a list of tools and functions, or around any other workbench.
 
     The options are those of `trueact.instrument`. A workbench sees only tool calls, so pass the
-    agent or team through `watch` for runs, `disclose` and `judge`.
+    agent or team through `watch` for runs, `disclose`, `judge` and `guard`.
     """
 
     def __init__(
@@ -44,16 +49,32 @@ class VerifiedWorkbench(StaticStreamWorkbench):
         policies: Mapping[str, Policy] | None = None,
         disclose: bool = False,
         judge: Judge | None = None,
+        guard: Guard | bool = False,
     ) -> None:
         super().__init__([])
         self._inner = tools if isinstance(tools, Workbench) else _workbench_of(tools)
-        self._trueact_options = Options({} if policies is None else policies, disclose, judge)
+        self._trueact_options = Options(
+            {} if policies is None else policies, disclose, judge, to_guard(guard)
+        )
 
     def watch(self, runner: _Runner) -> _Runner:
-        """Open a run for each message to this agent or team, which is returned."""
+        """Open a run for each message to this agent or team, and hook its model clients.
+
+        It is returned. For a model client, use the stand-in that is returned.
+        """
+        options = self._trueact_options
+        if isinstance(runner, ChatCompletionClient):
+            return cast(_Runner, hooked(runner, options))
         if not isinstance(runner, ChatAgent | Team):
-            raise ConfigError(f"watch takes an agent or a team, not a {type(runner).__name__}.")
-        _turns.watch(runner, self._trueact_options)
+            kind = type(runner).__name__
+            raise ConfigError(f"watch takes an agent or a team, or a model client, not a {kind}.")
+        _turns.watch(runner, options)
+        for member in _turns.members(runner):
+            if getattr(member, "_model_client", None) is not None:
+                own = member._workbench if isinstance(member, AssistantAgent) else []
+                seals = bool(own) and all(isinstance(each, VerifiedWorkbench) for each in own)
+                chosen = guarding_options(own) or options
+                member._model_client = hooked(member._model_client, chosen, seals)
         return runner
 
     async def call_tool(
@@ -64,6 +85,8 @@ class VerifiedWorkbench(StaticStreamWorkbench):
         call_id: str | None = None,
     ) -> ToolResult:
         inner, request = self._inner, _by_keyword(name, arguments, cancellation_token, call_id)
+        if is_sealed(arguments):
+            return _result(name, CUT_OFF, is_error=True)
         if (stand_in := self._prepare(name)) is not None:
             return await type(inner).call_tool(stand_in, **request)
         return await self._call_opaque(request)
@@ -76,7 +99,9 @@ class VerifiedWorkbench(StaticStreamWorkbench):
         call_id: str | None = None,
     ) -> AsyncGenerator[Any, None]:
         inner, request = self._inner, _by_keyword(name, arguments, cancellation_token, call_id)
-        if isinstance(inner, StaticStreamWorkbench) and (stand_in := self._prepare(name)):
+        if is_sealed(arguments):
+            yield _result(name, CUT_OFF, is_error=True)
+        elif isinstance(inner, StaticStreamWorkbench) and (stand_in := self._prepare(name)):
             async for event in type(inner).call_tool_stream(stand_in, **request):
                 yield event
         else:
@@ -109,8 +134,8 @@ class VerifiedWorkbench(StaticStreamWorkbench):
     def _prepare(self, name: str) -> Any:
         join_team()
         options = self._trueact_options
-        if (options.disclose or options.judge) and current_turn() is None:
-            advice = "disclose and judge need workbench.watch(agent) or trueact.instrument()."
+        if (options.disclose or options.judge or options.guard) and current_turn() is None:
+            advice = "disclose, judge and guard need workbench.watch(agent) or instrument()."
             log("error", "trueact.wrong_use", tool=name, problem=advice)
         is_static = isinstance(self._inner, StaticWorkbench)
         return guarding(self._inner, name, options) if is_static else None

@@ -1,11 +1,13 @@
 import asyncio
 
 from tests.frameworks.contract import Agent, Transcript
+from trueact.models._reply import Reply, ToolCall
 
 
 class RealAgent(Agent):
     modes = ("async", "async_stream")
     abilities = frozenset({"sub_agent"})
+    has_model_hook = True
 
     def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):
         from autogen_agentchat.agents import AssistantAgent
@@ -24,6 +26,7 @@ class RealAgent(Agent):
             max_tool_iterations=10,
             model_client_stream=self.streams,
         )
+        self.context = self.runner.model_context
         if delegate:
             self.runner = RoundRobinGroupChat([self.runner], max_turns=1)
         if workbench:
@@ -31,8 +34,28 @@ class RealAgent(Agent):
 
     def ask(self, message, script):
         self.model.script, self.model.results = list(script), []
+        self.heard = self.model.heard = []
+        self._earlier = len(self.context._messages)
         answer = asyncio.run(asyncio.wait_for(self._answer(message), 100))
         return Transcript(answer, self.model.results)
+
+    @property
+    def replies(self):
+        return [
+            Reply(each.content)
+            if isinstance(each.content, str)
+            else Reply(
+                each.thought or "", tuple(ToolCall(c.name, c.arguments) for c in each.content)
+            )
+            for each in self.context._messages[self._earlier :]
+            if each.type == "AssistantMessage"
+        ]
+
+    @staticmethod
+    def fallback(script):
+        from tests.frameworks.autogen.model import ScriptedModel
+
+        return ScriptedModel(*script)
 
     def schemas(self):
         self.ask("Hello.", ["Hello."])

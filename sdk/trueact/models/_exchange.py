@@ -220,9 +220,10 @@ async def relay(
     guard: Guard | None,
     start: Callable[[], AsyncIterator[_Item]],
     is_preview: Callable[[_Item], bool],
+    runtime: Runtime | None = None,
 ) -> AsyncGenerator[_Item, None]:
     """Pass on a framework's stream. Items that nothing acts on are previews, and need not wait."""
-    runtime = EventLoop()
+    runtime = runtime or EventLoop()
     exchange = Exchange(call, guard, runtime)
     if exchange.must_hold:
         received = await exchange.complete()

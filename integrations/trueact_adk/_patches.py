@@ -18,7 +18,7 @@ def patches(for_plugin: bool) -> list[Patch]:
         def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
             from trueact_adk import _plugin, _runs
 
-            options = _plugin.options_for(getattr(instance, "plugin_manager", instance))
+            options = _plugin.options_for(_manager(instance, *args, *kwargs.values()))
             if (options is not None) != for_plugin:
                 return wrapped(*args, **kwargs)
             return getattr(_runs, name)(wrapped, options, *args, **kwargs)
@@ -30,8 +30,19 @@ def patches(for_plugin: bool) -> list[Patch]:
         (_PLUGINS, "PluginManager.run_before_run_callback", "before_run"),
         (_PLUGINS, "PluginManager.run_before_tool_callback", "before_tool"),
         (_PLUGINS, "PluginManager.run_on_event_callback", "on_event"),
+        ("google.adk.flows.llm_flows.base_llm_flow", "BaseLlmFlow._get_llm", "get_model"),
+        ("google.adk.workflow._llm_agent_wrapper", "_dispatch_task_fc", "delegate"),
     ]
     return [Patch("google.adk", module, method, hook(name)) for module, method, name in places]
+
+
+def _manager(instance: Any, *arguments: Any) -> Any:
+    """The runner's plugins, from the runner itself or from a context."""
+    for each in (instance, *arguments):
+        holder = getattr(each, "_invocation_context", each)
+        if hasattr(holder, "plugin_manager"):
+            return holder.plugin_manager
+    return instance
 
 
 PATCHES = patches(for_plugin=False)

@@ -1,16 +1,22 @@
 """The native form."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
+from types import ModuleType
 
 import wrapt
 from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.plugins.plugin_manager import PluginManager
 
-from trueact._hooks.options import Judge, Options
+from trueact._hooks.options import Judge, Options, to_guard
+from trueact._hooks.patching import Patch
 from trueact._policy import Policy
+from trueact.models._guard import Guard
+from trueact_adk._models import is_asking
 from trueact_adk._patches import patches
 from trueact_adk._runs import current_invocation
+from trueact_http._patches import PATCHES as HTTP_PATCHES
 
 
 class TrueactPlugin(BasePlugin):
@@ -22,9 +28,12 @@ class TrueactPlugin(BasePlugin):
         policies: Mapping[str, Policy] | None = None,
         disclose: bool = False,
         judge: Judge | None = None,
+        guard: Guard | bool = False,
     ) -> None:
         super().__init__(name="trueact")
-        self._options = Options({} if policies is None else policies, disclose, judge)
+        self._options = Options(
+            {} if policies is None else policies, disclose, judge, to_guard(guard)
+        )
         _install()
 
 
@@ -41,3 +50,12 @@ def options_for(manager: PluginManager) -> Options | None:
 def _install() -> None:
     for patch in patches(for_plugin=True):
         wrapt.wrap_function_wrapper(patch.module, patch.attribute, patch.wrapper)
+    # ADK's clients turn broken arguments into none, or drop the call. Only the wire shows that.
+    for patch in HTTP_PATCHES:
+        wrapt.register_post_import_hook(functools.partial(_watch_models, patch), patch.module)
+
+
+def _watch_models(patch: Patch, module: ModuleType) -> None:
+    with contextlib.suppress(AttributeError):  # Another version of the client.
+        owner, name, original = wrapt.resolve_path(module, patch.attribute)
+        setattr(owner, name, wrapt.FunctionWrapper(original, patch.wrapper, is_asking))

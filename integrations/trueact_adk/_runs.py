@@ -11,13 +11,14 @@ from urllib.parse import quote
 
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.events import Event
-from google.genai.types import Content, Part
+from google.genai.types import Content, FunctionCall, Part
 
 from trueact._hooks.options import Options
 from trueact._hooks.turns import Turn
 from trueact._run import Run, run
 from trueact._telemetry import names
-from trueact_adk import _tools
+from trueact.models._cut_off import CUT_OFF, is_sealed
+from trueact_adk import _models, _tools
 
 _current: ContextVar["Invocation | None"] = ContextVar("trueact_adk_invocation", default=None)
 
@@ -135,7 +136,18 @@ async def before_run(wrapped: Any, _: object, *, invocation_context: InvocationC
     return await wrapped(invocation_context=invocation_context)
 
 
+async def get_model(wrapped: Any, native: Options | None, /, *args: Any, **kwargs: Any) -> Any:
+    return _models.Hooked(await wrapped(*args, **kwargs), native)
+
+
+async def delegate(wrapped: Any, _: object, agent: object, call: FunctionCall, ctx: object) -> Any:
+    """ADK starts an agent in task mode straight from the model's call, past the tool callbacks."""
+    return {"error": CUT_OFF} if is_sealed(call.args) else await wrapped(agent, call, ctx)
+
+
 async def before_tool(wrapped: Any, native: Options | None, **call: Any) -> Any:
+    if is_sealed(call["tool_args"]) and not call["tool"]._defers_response:  # See `delegate`.
+        return {"error": CUT_OFF}
     answer = await wrapped(**call)
     if answer is None:
         _tools.expect(call["tool"], call["tool_context"], native)
@@ -145,6 +157,9 @@ async def before_tool(wrapped: Any, native: Options | None, **call: Any) -> Any:
 async def on_event(
     wrapped: Any, _: object, *, invocation_context: InvocationContext, event: Event
 ) -> Any:
+    if event.long_running_tool_ids:  # A cut call starts no job to wait for.
+        cut = {call.id for call in event.get_function_calls() if is_sealed(call.args)}
+        event.long_running_tool_ids -= cut
     changed = await wrapped(invocation_context=invocation_context, event=event)
     if (invocation := current_invocation()) is None or invocation.run is None:
         return changed

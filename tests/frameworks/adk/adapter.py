@@ -1,14 +1,17 @@
 import asyncio
+import json
 import sys
 
 from opentelemetry import trace
 
 from tests.frameworks.contract import Agent, Transcript, Use
+from trueact.models._reply import Reply, ToolCall
 
 
 class RealAgent(Agent):
     modes = ("async", "sync", "async_stream")
     abilities = frozenset({"approval", "conversation", "sub_agent"})
+    has_model_hook = True
 
     def __init__(
         self,
@@ -24,8 +27,11 @@ class RealAgent(Agent):
         user="ada",
         resumable=False,
         plugins=(),
+        model=None,
     ):
-        """Beyond the contract, `root` makes the app's root out of the agent that has the tools."""
+        """Beyond the contract, `root` makes the app's root out of the agent that has the tools,
+        and `model` takes the place of the scripted one.
+        """
         from google.adk.agents import LlmAgent
         from google.adk.apps import App, ResumabilityConfig
         from google.adk.runners import Runner
@@ -37,7 +43,7 @@ class RealAgent(Agent):
 
         _renew_tracer()
         self.mode, self.model, self.boss = mode, Scripted(), Scripted()
-        self.delegate, self.events = delegate, []
+        self.delegate, self.events, self.replies = delegate, [], []
         self.ids = {"user_id": user, "session_id": conversation}
         tools = [
             FunctionTool(tool, require_confirmation=True)
@@ -45,7 +51,9 @@ class RealAgent(Agent):
             else tool
             for tool in tools
         ]
-        agent = LlmAgent(name="clerk", model=self.model, tools=tools)
+        agent = LlmAgent(
+            name="clerk", model=model or self.model, tools=tools, after_model_callback=self._note
+        )
         if delegate:
             agent = LlmAgent(name="boss", model=self.boss, tools=[AgentTool(agent)])
         app = App(
@@ -73,6 +81,18 @@ class RealAgent(Agent):
         reply = {"id": request.id, "name": request.name, "response": {"confirmed": confirmed}}
         return self.send(script, new_message=said(function_response=reply))
 
+    @staticmethod
+    def fallback(script):
+        from tests.frameworks.adk.scripted import Scripted
+
+        return Scripted(model="spare", script=list(script))
+
+    def _note(self, callback_context, llm_response):
+        if not llm_response.partial:
+            calls = llm_response.get_function_calls()
+            calls = tuple(ToolCall(call.name, json.dumps(call.args)) for call in calls)
+            self.replies.append(Reply(text_of(llm_response), calls))
+
     def schemas(self):
         self.ask("Hello.", ["Hello."])
         return self.model.declared
@@ -81,6 +101,8 @@ class RealAgent(Agent):
         from google.adk.agents.run_config import RunConfig, StreamingMode
 
         self.model.script, self.model.shown, self.events = list(script), [], []
+        self.model.heard = self.heard = []
+        self.replies = []
         is_streamed = self.mode == "async_stream"
         if is_streamed:
             arguments["run_config"] = RunConfig(streaming_mode=StreamingMode.SSE)
@@ -108,7 +130,8 @@ def said(**part):
 
 
 def text_of(event):
-    return "".join(part.text or "" for part in event.content.parts) if event.content else ""
+    parts = (event.content and event.content.parts) or ()
+    return "".join(part.text or "" for part in parts if not part.thought)
 
 
 def _renew_tracer():

@@ -13,13 +13,15 @@ from langchain.agents.middleware.types import AgentMiddleware, AgentState, Priva
 from langchain_core.messages import AIMessage
 from langgraph.config import get_config
 
-from trueact._hooks.options import Judge, Options
+from trueact._hooks.options import Judge, Options, to_guard
 from trueact._hooks.turns import Turn, current_turn
 from trueact._policy import Policy
 from trueact._run import active_run
+from trueact.models._guard import Guard
 from trueact_langgraph._graphs import thread_of
 from trueact_langgraph._messages import extended, final_answer, streamed
-from trueact_langgraph._tool_node import run_id_in, with_guarded_tool
+from trueact_langgraph._models import hooked
+from trueact_langgraph._tool_node import refusal, run_id_in, with_guarded_tool
 
 _MAX_OPEN = 1000
 
@@ -69,8 +71,11 @@ class TrueactMiddleware(AgentMiddleware[_State, Any]):
         policies: Mapping[str, Policy] | None = None,
         disclose: bool = False,
         judge: Judge | None = None,
+        guard: Guard | bool = False,
     ) -> None:
-        self._options = Options({} if policies is None else policies, disclose, judge)
+        self._options = Options(
+            {} if policies is None else policies, disclose, judge, to_guard(guard)
+        )
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
         return {"trueact_run_id": uuid.uuid4().hex}
@@ -80,19 +85,19 @@ class TrueactMiddleware(AgentMiddleware[_State, Any]):
 
     def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
         with self._turn(request.state):
-            return handler(request)
+            return handler(request.override(model=hooked(request.model, self._options)))
 
     async def awrap_model_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
         with self._turn(request.state):
-            return await handler(request)
+            return await handler(request.override(model=hooked(request.model, self._options)))
 
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
         with self._turn(request.state):
-            return handler(with_guarded_tool(request, self._options))
+            return refusal(request) or handler(with_guarded_tool(request, self._options))
 
     async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
         with self._turn(request.state):
-            return await handler(with_guarded_tool(request, self._options))
+            return refusal(request) or await handler(with_guarded_tool(request, self._options))
 
     def after_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
         with self._turn(state, is_last=True) as turn:

@@ -4,15 +4,19 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.outputs import ChatGeneration
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from trueact._hooks.options import Options
 from trueact._hooks.turns import Turn, current_turn
 from trueact._policy import Policy
 from trueact._run import active_run
+from trueact._settings import is_observing
+from trueact.models._cut_off import CUT_OFF, cut_calls, is_sealed
 from trueact_langgraph._graphs import thread_of
 from trueact_langgraph._messages import messages_in
+from trueact_langgraph._replies import read
 from trueact_langgraph._tools import guarded
 
 
@@ -22,15 +26,34 @@ def tool_wrappers(*, policies: Mapping[str, Policy] | None = None) -> dict[str, 
 
     def wrap(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
         with _part_of_a_run(request):
-            return handler(with_guarded_tool(request, options))
+            return refusal(request, _was_cut(request)) or handler(
+                with_guarded_tool(request, options)
+            )
 
     async def wrap_async(
         request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
         with _part_of_a_run(request):
-            return await handler(with_guarded_tool(request, options))
+            return refusal(request, _was_cut(request)) or await handler(
+                with_guarded_tool(request, options)
+            )
 
     return {"wrap_tool_call": wrap, "awrap_tool_call": wrap_async}
+
+
+def refusal(request: ToolCallRequest, is_cut: bool = False) -> ToolMessage | None:
+    call = request.tool_call
+    if is_cut or is_sealed(call["args"]):
+        return ToolMessage(CUT_OFF, name=call["name"], tool_call_id=call["id"], status="error")
+    return None
+
+
+def _was_cut(request: ToolCallRequest) -> bool:
+    """With no hook on the model to seal a call, its message may still show that it was cut."""
+    said = [each for each in messages_in(request.state) if isinstance(each, AIMessage)]
+    reply = read(ChatGeneration(message=said[-1])) if said and not is_observing() else None
+    cut = [reply.calls[place].id for place in cut_calls(reply)] if reply else []
+    return request.tool_call["id"] in cut
 
 
 def with_guarded_tool(request: ToolCallRequest, options: Options) -> ToolCallRequest:

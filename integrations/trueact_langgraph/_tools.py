@@ -7,13 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 from langchain_core.messages import ToolMessage
-from langchain_core.tools.base import BaseTool, _format_output, get_all_basemodel_annotations
+from langchain_core.tools.base import (
+    BaseTool,
+    ToolException,
+    _format_output,
+    get_all_basemodel_annotations,
+)
+from pydantic import ValidationError
 
 from trueact._conventions import is_injected
 from trueact._decorator import tool_of
 from trueact._errors import TrueactError
+from trueact._flaws import Flaw
 from trueact._hooks.dispatch import Request, Response, dispatch, dispatch_async
 from trueact._hooks.options import Options
+from trueact._run import active_run
+from trueact.models._cut_off import CUT_OFF, is_sealed
 from trueact_langgraph._messages import as_repeat
 
 
@@ -36,12 +45,31 @@ def guarded(tool: BaseTool, call_id: str | None, options: Options | None = None)
             return await tool._arun(*args, **kwargs)
         return call.result(await dispatch_async(call.request, call.invoke, options))
 
+    def validate(given: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_sealed(given):
+            copy.handle_tool_error = True
+            raise ToolException(CUT_OFF)
+        try:
+            return tool._to_args_and_kwargs(given, *args, **kwargs)
+        except ValidationError:
+            if call_id is not None:
+                _note_rejection(tool.name)
+            raise
+
     copy = tool.model_copy()
-    vars(copy).update(_is_guarded=True, _run=run)
+    vars(copy).update(_is_guarded=True, _run=run, _to_args_and_kwargs=validate)
     # Otherwise LangChain takes `_run` to a thread, and all waiting happens there.
     if getattr(tool, "coroutine", type(tool)._arun is not BaseTool._arun):
         vars(copy).update(_arun=run_async)
     return copy
+
+
+def _note_rejection(name: str) -> None:
+    """The reply's own check may have missed it: a validator can be stricter than the schema."""
+    if (run := active_run()) is not None:
+        with run._lock:
+            if not any(flaw.tool == name and flaw.words for flaw in run._flaws.open):
+                run._flaws.open.append(Flaw(f"{name} did not go through.", "same_tool", name))
 
 
 class _ToolCall:

@@ -9,6 +9,7 @@ import pytest
 import trueact
 from tests.frameworks.contract import AtTokenLimit, Use
 from tests.frameworks.test_conformance import AGENTS, HOOKED, Rig
+from tests.support import agentchaos
 from trueact.chaos._faults import AGENTCHAOS, ServiceError
 from trueact.models import BadReply, Guard
 from trueact.models._cut_off import CUT_OFF
@@ -48,10 +49,6 @@ def paying(paid):
     return pay
 
 
-def said(reply):
-    return reply.text, [json.loads(call.arguments or "{}") for call in reply.calls]
-
-
 def model_spans(telemetry):
     return [
         span.attributes
@@ -61,61 +58,33 @@ def model_spans(telemetry):
     ]
 
 
-# Given the text and the calls' arguments that the agent got.
-EFFECTS = {
-    "llm_error": lambda text, calls: "500" in text,
-    "llm_timeout": lambda text, calls: "TIMEOUT" in text,
-    "llm_empty": lambda text, calls: (text, calls) == ("", []),
-    "llm_truncate": lambda text, calls: text and ANSWER[:20].startswith(text),
-    "llm_corrupt": lambda text, calls: len(text) > len(ANSWER) and not text.isascii(),
-    "llm_schema": lambda text, calls: "error" in json.loads(text),
-    "tool_error": lambda text, calls: calls == [{}],
-    "tool_timeout": lambda text, calls: "TIMEOUT" in text and not calls,
-    "tool_empty": lambda text, calls: (text, calls) == ("", []),
-    "tool_truncate": lambda text, calls: calls[0]["payee"] in ("Acm", "Acme"),
-    "tool_corrupt": lambda text, calls: len(calls[0]["payee"]) == len("Acme Trading"),
-    "tool_schema": lambda text, calls: calls[0] and "payee" not in calls[0],
-    "compound_api_degradation": lambda text, calls: "503" in text,
-    "compound_content_filter": lambda text, calls: "FILTERED" in text,
-    "compound_max_tokens": lambda text, calls: len(text) > 20 and ANSWER.startswith(text),
-    "compound_proxy_html": lambda text, calls: text.startswith("<html>"),
-    "compound_stale_cache": lambda text, calls: text == f"{ANSWER} 0",
-    "compound_stale_data": lambda text, calls: list(calls[0]) == ["city"],
-    "compound_wrong_entity": lambda text, calls: list(calls[0]) == ["city"],
-}
-HITS = {"": [0, 1, 2, 3], "times=1": [0], "times=3": [0, 1, 2]}
-HITS |= {f"at={place + 1}": [place] for place in range(3)}
-
-
 @rigs(["instrument"])
 @pytest.mark.parametrize("family", ["llm", "tool", "compound"])
 def test_each_agentchaos_fault_fires_and_has_its_effect(rig, family):
-    for name, (kind, when) in AGENTCHAOS.items():
-        if not name.startswith(family) or kind not in EFFECTS:
-            continue
-        on_calls = family == "tool" or kind.endswith(("stale_data", "wrong_entity"))
-        agent, got = rig.agent(paying([])), []
-        spec = f"{name}:delay=0" if kind == "compound_api_degradation" else name
-        with trueact.chaos.inject(spec) as chaos:
-            while len(got) < 4 or (when.startswith("p=") and not chaos.fired and len(got) < 60):
-                places = range(len(got), len(got) + 4 - len(got) % 4)
-                steps = [[PAY] if on_calls else f"{ANSWER} {place}" for place in places]
+    def forecast(city: str, units: str) -> str:
+        """Look up the weather."""
+        return "Mild."
+
+    assert agentchaos.PLANS.keys() == AGENTCHAOS.keys()
+    for name in (name for name in AGENTCHAOS if name.startswith(family)):
+        agent, seen = rig.agent(forecast), []
+        with trueact.chaos.inject(agentchaos.spec(name)) as chaos:
+            while agentchaos.needs_more(name, seen):
+                # The second entry ends the run in a way that this fault cannot touch.
+                script = [agentchaos.sound(name, len(seen) + 1).text, RuntimeError("asked again")]
+                if agentchaos.is_on_calls(name):
+                    script = [[Use(agentchaos.TOOL, agentchaos.ARGUMENTS)], ANSWER]
+                asked = agent
                 try:
-                    agent.ask(f"Pay bill {len(got)}.", [*steps, *[ANSWER] * 20])
-                    got += agent.replies[: len(steps)]
+                    asked.ask(f"What is the weather on day {len(seen) + 1}?", script)
                 except Exception:  # A framework may give up on such a reply.
-                    if not agent.replies:
+                    if not asked.replies:
                         raise
-                    got += agent.replies[: len(steps)]
-                    agent = rig.agent(paying([]))
-        hits = [
-            place
-            for place, reply in enumerate(got)
-            if said(reply) != (("", [PAY.arguments]) if on_calls else (f"{ANSWER} {place}", []))
-        ]
-        assert set(chaos.fired) == {name}
-        assert hits == HITS[when] if when in HITS else hits, name
-        assert all(EFFECTS[kind](*said(got[place])) for place in hits), (name, got)
+                    agent = rig.agent(forecast)
+                got = asked.replies[0]
+                calls = [(call.name, json.loads(call.arguments or "{}")) for call in got.calls]
+                seen.append(agentchaos.Seen(got.text, calls))
+        agentchaos.assert_effects(name, seen, fired=len(chaos.fired))
 
 
 @rigs(["instrument"])

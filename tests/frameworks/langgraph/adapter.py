@@ -1,11 +1,14 @@
 import asyncio
+import json
 
 from tests.frameworks.contract import Agent, Transcript, Use
+from trueact.models._reply import Reply, ToolCall
 
 
 class RealAgent(Agent):
     modes = ("sync", "async", "stream", "async_stream")
     abilities = frozenset({"approval", "conversation", "sub_agent"})
+    has_model_hook = True
 
     def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):
         from langchain.agents import create_agent
@@ -41,6 +44,7 @@ class RealAgent(Agent):
         self.graph = build(self.boss, [handing], checkpointer=InMemorySaver())
 
     def ask(self, message, script):
+        self.heard = self.model.heard = []
         if self.boss is not None:
             self.boss.script = [[Use("work", {"task": message})], script[-1]]
         return self._run({"messages": [("user", message)]}, script)
@@ -51,6 +55,25 @@ class RealAgent(Agent):
         (pause,) = self.graph.get_state(self.config).interrupts
         decisions = [{"type": "approve"} for _ in pause.value["action_requests"]]
         return self._run(Command(resume={"decisions": decisions}), script)
+
+    @property
+    def replies(self):
+        messages = self.graph.get_state(self.config).values["messages"]
+        asked = max(at for at, message in enumerate(messages) if message.type == "human")
+        return [
+            Reply(
+                each.text,
+                tuple(ToolCall(c["name"], json.dumps(c["args"])) for c in each.tool_calls),
+            )
+            for each in messages[asked:]
+            if each.type == "ai"
+        ]
+
+    @staticmethod
+    def fallback(script):
+        from tests.frameworks.langgraph.scripted import ScriptedModel
+
+        return ScriptedModel(script=list(script))
 
     def schemas(self):
         from langchain_core.utils.function_calling import convert_to_openai_tool

@@ -20,6 +20,15 @@ PATCHES = [
     _patch(
         "run_internal.tool_execution", "_invoke_function_tool_with_metadata", "_tools.invoke_custom"
     ),
+    _patch(
+        "run_internal.tool_execution",
+        "_FunctionToolBatchExecutor._maybe_execute_tool_approval",
+        "_tools.refuse_cut_off",
+    ),
+    _patch("run_internal.run_loop", "get_model", "_model.get_model"),
+    _patch(
+        "run_internal.tool_use_tracker", "AgentToolUseTracker.record_model", "_model.record_model"
+    ),
     _patch("mcp.util", "MCPUtil._extract_custom_data", "_tools.note_mcp_result"),
     _patch("run", "AgentRunner.run", "_runs.run"),
     _patch("run", "start_streaming", "_runs.stream"),

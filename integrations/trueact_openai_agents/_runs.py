@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from agents import Agent, MessageOutputItem, RawResponsesStreamEvent, RunItemStreamEvent, RunState
-from agents.models.fake_id import FAKE_RESPONSES_ID
-from openai.types.responses import ResponseOutputMessage, ResponseOutputText, ResponseTextDeltaEvent
 
 from trueact._hooks.turns import Turn
+from trueact_openai_agents._items import message, text_delta
 
 # An attribute on results and states, and a key in a state's JSON.
 _IDS = "trueact_ids"
@@ -87,21 +86,5 @@ def _is_text(answer: object, agent: Agent[Any]) -> bool:
 
 def _events_for(text: str, agent: Agent[Any]) -> list[Any]:
     """One for consumers that print tokens, and one for those that print whole messages."""
-    delta = ResponseTextDeltaEvent(
-        type="response.output_text.delta",
-        delta=text,
-        item_id=FAKE_RESPONSES_ID,
-        output_index=0,
-        content_index=0,
-        sequence_number=0,
-        logprobs=[],
-    )
-    message = ResponseOutputMessage(
-        type="message",
-        id=FAKE_RESPONSES_ID,
-        role="assistant",
-        status="completed",
-        content=[ResponseOutputText(type="output_text", text=text.lstrip(), annotations=[])],
-    )
-    item = MessageOutputItem(agent, message)
+    delta, item = text_delta(text), MessageOutputItem(agent, message(text.lstrip()))
     return [RawResponsesStreamEvent(delta), RunItemStreamEvent("message_output_created", item)]

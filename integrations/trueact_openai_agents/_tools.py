@@ -5,9 +5,10 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agents import FunctionTool, ItemHelpers, ModelBehaviorError
+from agents import FunctionTool, FunctionToolResult, ItemHelpers, ModelBehaviorError
 from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
 from agents.mcp.util import _MCPPolicyInvoker
+from agents.run_internal.items import function_rejection_item
 from agents.tool import (
     _DEFAULT_FAILURE_HANDLED_ATTR,
     _FailureHandlingFunctionToolInvoker,
@@ -19,6 +20,7 @@ from agents.tool_context import ToolContext
 
 from trueact._conventions import reports_failure
 from trueact._hooks.dispatch import REPEAT, Request, dispatch_async
+from trueact.models._cut_off import CUT_OFF, is_sealed
 
 _Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
 _MCP_FAILED = "_trueact_mcp_failed"
@@ -77,6 +79,21 @@ def invoke_custom(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any
     stand_in = copy.copy(tool)
     stand_in.on_invoke_tool = guarded
     return wrapped(*args, **kwargs | {"function_tool": stand_in})
+
+
+async def refuse_cut_off(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+    """In place of the approval, which comes before guardrails, validation and the tool."""
+    tool, call = kwargs["func_tool"], kwargs["tool_call"]
+    if not is_sealed(call.arguments):
+        return await wrapped(*args, **kwargs)
+    item = function_rejection_item(
+        executor.public_agent,
+        call,
+        rejection_message=CUT_OFF,
+        output_json_schema=tool.output_json_schema,
+        scope_id=executor.tool_state_scope_id,
+    )
+    return FunctionToolResult(tool=tool, output=CUT_OFF, run_item=item)
 
 
 def note_mcp_result(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext
 from pydantic_ai.capabilities import AbstractCapability, WrapRunHandler
+from pydantic_ai.exceptions import ModelRetry, ToolFailed
 from pydantic_ai.messages import (
     AgentStreamEvent,
     ModelRequest,
@@ -19,13 +20,16 @@ from pydantic_ai.messages import (
     ToolReturnPart,
     UserPromptPart,
 )
-from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
-from trueact._hooks.options import Judge, Options
+from trueact._hooks.options import Judge, Options, to_guard
 from trueact._hooks.turns import Turn
 from trueact._policy import Policy
+from trueact.models._cut_off import CUT_OFF, is_sealed
+from trueact.models._guard import Guard
+from trueact_pydantic_ai._model import HookedModel
 from trueact_pydantic_ai._toolset import ProtectedToolset
 
 _RUN = "trueact_run"  # In a request's metadata, since Pydantic AI gives a resume a new run id.
@@ -40,12 +44,14 @@ class TrueactCapability(AbstractCapability[Any]):
         policies: Mapping[str, Policy] | None = None,
         disclose: bool = False,
         judge: Judge | None = None,
+        guard: Guard | bool = False,
     ) -> None:
-        self._options = Options({} if policies is None else policies, disclose, judge)
+        policies = {} if policies is None else policies
+        self._options = Options(policies, disclose, judge, to_guard(guard))
         # The rest belongs to the copy that `for_run` makes.
         self._turn: Turn | None = None
         self._run_id: str | None = None
-        self._takes_text = False
+        self._takes_text = self._is_durable = False
         self._added_at: int | None = None
         self._added = ""
 
@@ -63,6 +69,23 @@ class TrueactCapability(AbstractCapability[Any]):
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return ProtectedToolset(toolset, self._options)
 
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return None if self._is_durable else HookedModel(model, self._options)
+
+    async def wrap_tool_validate(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        if is_sealed(call.args):
+            raise ToolFailed(CUT_OFF)
+        return await handler(args)
+
+    async def before_output_validate(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
+    ) -> Any:
+        if output_context.tool_call is not None and is_sealed(output_context.tool_call.args):
+            raise ModelRetry(CUT_OFF)
+        return output
+
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
@@ -79,6 +102,8 @@ class TrueactCapability(AbstractCapability[Any]):
     ) -> ModelRequestContext:
         parameters = request_context.model_request_parameters
         self._takes_text = parameters.allow_text_output and parameters.output_object is None
+        # `TemporalAgent` and its like refuse to run if their model is wrapped.
+        self._is_durable = ".durable_exec." in type(request_context.model).__module__
         if ctx.messages and isinstance(request := ctx.messages[-1], ModelRequest):
             request.metadata = {**(request.metadata or {}), _RUN: self._run_id}
         return request_context

@@ -4,10 +4,13 @@ import asyncio
 import re
 import uuid
 
-from tests.frameworks.contract import Agent, ToolResult, Transcript, Use
+from tests.frameworks.contract import Agent, AtTokenLimit, ToolResult, Transcript, Use
+from trueact.models._reply import Reply, ToolCall
 
 # The Responses API has no flag for a failed call: the model has only the words.
-FAILURE = re.compile("An error occurred|Do not say that it worked|was not (sent|run[,:])")
+FAILURE = re.compile(
+    "An error occurred|Do not say that it worked|was not (sent|run[,:])|nothing ran"
+)
 
 
 def sdk():
@@ -30,6 +33,9 @@ def reply(step):
 
     if isinstance(step, BaseException):
         return step
+    if isinstance(step, AtTokenLimit):
+        *whole, last = reply(step.said)
+        return [*whole, last.model_copy(update={"status": "incomplete"})]
     if isinstance(step, str):
         return [assistant_message(step, item_id=uuid.uuid4().hex)]
     return [
@@ -48,6 +54,7 @@ class RealAgent(Agent):
     modes = ("sync", "async", "async_stream")
     abilities = frozenset({"approval", "conversation", "sub_agent"})
     has_native_form = False
+    has_model_hook = True
     refuses_a_reused_call_id = True
 
     def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):
@@ -61,7 +68,17 @@ class RealAgent(Agent):
             else agents.function_tool(tool, needs_approval=tool.__name__ in gated)
             for tool in tools
         ]
-        self.worker = self.agent = agents.Agent("worker", tools=self.tools)
+
+        class Recorder(agents.AgentHooks):
+            async def on_llm_end(_, context, agent, response):
+                parts = [part for item in response.output for part in getattr(item, "content", ())]
+                text = "".join(p.refusal if p.type == "refusal" else p.text for p in parts)
+                calls = [item for item in response.output if item.type == "function_call"]
+                self.replies.append(
+                    Reply(text, tuple(ToolCall(c.name, c.arguments) for c in calls))
+                )
+
+        self.worker = self.agent = agents.Agent("worker", tools=self.tools, hooks=Recorder())
         if delegate:
             self.agent = agents.Agent("lead", tools=[self.worker.as_tool("worker", "Does it.")])
         self.result, self._seen = None, set()
@@ -78,11 +95,23 @@ class RealAgent(Agent):
             state.approve(interruption)
         return self._run(state, script, [])
 
+    @staticmethod
+    def fallback(script):
+        return scripted(*script)
+
+    @property
+    def heard(self):
+        return [
+            [item["content"] for item in call.input if item.get("role") == "user"]
+            for call in self.worker.model.calls
+        ]
+
     def schemas(self):
         return {tool.name: (tool.description, tool.params_json_schema) for tool in self.tools}
 
     def _run(self, source, script, opening):
         self.worker.model = model = scripted(*script)
+        self.replies = []
         if self.delegate:
             closing = [step for step in script[-1:] if isinstance(step, str)]
             self.agent.model = scripted(*opening, *closing)

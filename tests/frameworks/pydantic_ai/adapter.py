@@ -1,10 +1,12 @@
 """Pydantic AI on a scripted `FunctionModel`."""
 
 import asyncio
+import contextlib
 import json
 import uuid
 
-from tests.frameworks.contract import Agent, ToolResult, Transcript, Use
+from tests.frameworks.contract import Agent, AtTokenLimit, ToolResult, Transcript, Use
+from trueact.models._reply import Reply, ToolCall
 
 
 def sdk():
@@ -14,10 +16,23 @@ def sdk():
     return pydantic_ai
 
 
+def as_text(arguments):
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
 class Script:
     def __init__(self, *steps):
         self.steps, self.results = list(steps), []
-        self.model = sdk().models.function.FunctionModel(self._reply, stream_function=self._stream)
+        self.heard, self._finish, script = [], None, self
+
+        class Model(sdk().models.function.FunctionModel):
+            @contextlib.asynccontextmanager
+            async def request_stream(self, *args, **kwargs):
+                async with super().request_stream(*args, **kwargs) as stream:
+                    stream.finish_reason = script._finish
+                    yield stream
+
+        self.model = Model(self._reply, stream_function=self._stream)
 
     def _next(self, messages):
         self.results += [
@@ -25,12 +40,16 @@ class Script:
             for part in messages[-1].parts
             if isinstance(part, sdk().ToolReturnPart)
         ]
-        step = self.steps.pop(0)
+        parts = [part for message in messages for part in message.parts]
+        self.heard.append([p.content for p in parts if isinstance(p, sdk().UserPromptPart)])
+        step, self._finish = self.steps.pop(0), None
+        if isinstance(step, AtTokenLimit):
+            step, self._finish = step.said, "length"
         if isinstance(step, BaseException):
             raise step
         if isinstance(step, str):
             return step
-        return [(use.tool, json.dumps(use.arguments), use.id or uuid.uuid4().hex) for use in step]
+        return [(use.tool, as_text(use.arguments), use.id or uuid.uuid4().hex) for use in step]
 
     async def _reply(self, messages, info):
         step = self._next(messages)
@@ -39,7 +58,7 @@ class Script:
             if isinstance(step, str)
             else [sdk().ToolCallPart(*c) for c in step]
         )
-        return sdk().ModelResponse(parts)
+        return sdk().ModelResponse(parts, finish_reason=self._finish)
 
     async def _stream(self, messages, info):
         step = self._next(messages)
@@ -54,6 +73,7 @@ class Script:
 class RealAgent(Agent):
     modes = ("sync", "async", "stream", "async_stream")
     abilities = frozenset({"approval", "conversation", "sub_agent"})
+    has_model_hook = True
 
     def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):
         from trueact_pydantic_ai import TrueactCapability
@@ -68,13 +88,21 @@ class RealAgent(Agent):
         ]
         self.history, self.output = b"[]", None
 
+        async def record(ctx, *, request_context, response):
+            calls = [ToolCall(c.tool_name, as_text(c.args)) for c in response.tool_calls]
+            self.replies.append(Reply(response.text or "", tuple(calls)))
+            return response
+
         def build(name, script, tools):
             return sdk().Agent(
                 script.model,
                 name=name,
                 tools=tools,
                 output_type=[str, sdk().DeferredToolRequests],
-                capabilities=[] if native is None else [TrueactCapability(**native)],
+                capabilities=[
+                    sdk().capabilities.Hooks(after_model_request=record),
+                    *([] if native is None else [TrueactCapability(**native)]),
+                ],
             )
 
         self.agent = sub_agent = build("worker", self.script, self.tools)
@@ -95,11 +123,17 @@ class RealAgent(Agent):
             script, deferred_tool_results=sdk().DeferredToolResults(approvals=approvals)
         )
 
+    @staticmethod
+    def fallback(script):
+        return Script(*script).model
+
     def schemas(self):
         return {tool.name: tool.tool_def for tool in self.tools}
 
     def _run(self, script, **options):
         self.script.steps, self.script.results = list(script), []
+        self.heard, self.replies = self.script.heard, []
+        self.heard.clear()
         # Through JSON, as an application that waits for a person keeps it.
         history = sdk().ModelMessagesTypeAdapter.validate_json(self.history)
         options |= {"message_history": history, "conversation_id": self.conversation}

@@ -14,8 +14,14 @@ from trueact.models._reply import Finish, Prompt, Reply, ToolCall
 from trueact.models._strict_json import strict_arguments
 
 # LangChain passes on each provider's own words for how a reply ended.
-_ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "incomplete_details")
-_ENDINGS += ("status",)
+_ENDINGS = (
+    "finish_reason",
+    "stop_reason",
+    "stopReason",
+    "done_reason",
+    "incomplete_details",
+    "status",
+)
 _FINISHES: dict[Finish, str] = {
     "filtered": "filter|refusal|safety|blocklist|prohibited|recitation|guardrail",
     "length": "length|max_tokens|max_output_tokens|context_window|incomplete",

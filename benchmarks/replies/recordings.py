@@ -8,6 +8,8 @@ from trueact.models._reply import Prompt, Reply, ToolCall
 TUNED_ON = "gpt-4o-airline.json"
 _DOMAINS = {"book_reservation": "airline", "get_order_details": "retail", "refuel_data": "telecom"}
 _FINISHES = dict.fromkeys(["stop", "tool_calls", "end_turn", "tool_use"], "stop") | {None: None}
+# The one tool of tau-bench that tau2 dropped.
+_THINK = {"type": "object", "properties": {"thought": {"type": "string"}}, "required": ["thought"]}
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,7 @@ def read(folder):
         for number, run in enumerate(results["simulations"]):
             yield from _dialogue(path, number, run["messages"], tools, setting["policy"])
     for path in sorted(folder.glob("tau-bench/*.json")):
-        # tau2 dropped `think`, so its arguments go unchecked.
-        tools = schemas[path.stem.rpartition("-")[2]] | {"think": {}}
+        tools = schemas[path.stem.rpartition("-")[2]] | {"think": _THINK}
         for number, run in enumerate(json.loads(path.read_bytes())):
             yield from _dialogue(path, number, run["traj"], tools)
 

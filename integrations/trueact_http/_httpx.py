@@ -14,6 +14,7 @@ from datetime import timedelta
 from typing import Any
 
 from trueact._runtimes import Blocking, EventLoop, Runtime, drive
+from trueact._telemetry.logs import log_once
 from trueact.models._hook import Received
 from trueact_http._call import (
     Answer,
@@ -31,8 +32,10 @@ from trueact_http._watch import Watch
 
 def send(package: str, wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
     request = args[0] if args else kwargs.get("request")
-    # Before 0.20, a request had no extensions and a response was built another way.
-    if not hasattr(request, "extensions") or not may_ask_a_model(request.method, request.url.path):
+    if not hasattr(request, "extensions"):  # An old release, whose responses are built otherwise.
+        log_once("trueact.client_not_hooked", package=package)
+        return wrapped(*args, **kwargs)
+    if not may_ask_a_model(request.method, request.url.path):
         return wrapped(*args, **kwargs)
     httpx = sys.modules[package]
     content = b"".join(request.stream) if isinstance(request.stream, httpx.ByteStream) else None

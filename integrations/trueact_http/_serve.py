@@ -13,20 +13,22 @@ from trueact_http._watch import Watch
 
 _FAILED_DEPENDENCY = 424  # No SDK retries it.
 # No header can stop an SDK from retrying a timeout, so its retries get the same error, unsent.
-_given_up: ContextVar[Exception | None] = ContextVar("trueact_http_given_up", default=None)
+_given_up: ContextVar[tuple[object, Exception] | None] = ContextVar(
+    "trueact_http_given_up", default=None
+)
 
 
 async def serve(call: HttpCall) -> Any:
     is_retry = call.question.headers.get("x-stainless-retry-count", "0") != "0"
-    if is_retry and (earlier := _given_up.get()):
-        raise earlier
+    if is_retry and (earlier := _given_up.get()) and earlier[0] == call.question.body:
+        raise earlier[1]
     _given_up.set(None)
     exchange = Exchange(call, in_force().guard, call.runtime)
     is_sending.set(True)
     try:
         response, head = await (_held if exchange.must_hold else _live)(call, exchange)
     except Exception as error:
-        _given_up.set(error if exchange.is_guarded else None)
+        _given_up.set((call.question.body, error) if exchange.is_guarded else None)
         raise
     finally:
         is_sending.set(False)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from trueact.models._exchange import Exchange
 from trueact.models._hook import ModelCall
+from trueact.models._reply import Reply
 from trueact_http._call import Answer
 
 MAX_BYTES = 32 * 2**20  # A longer body passes unread.
@@ -22,6 +23,9 @@ class Watch:
         self._exchange, self._call, self._head, self._decode = exchange, call, head, decode
         self._kept: bytearray | None = bytearray()
         self._is_open = True
+        self._has_broken = False
+        if call.is_streamed:
+            exchange.follow(self._reply_so_far)
 
     def saw(self, chunk: bytes) -> None:
         if self._kept is not None and len(self._kept) + len(chunk) <= MAX_BYTES:
@@ -29,22 +33,27 @@ class Watch:
         else:
             self._kept = None
 
-    def so_far(self) -> Answer:
+    def _so_far(self) -> Answer:
         body = None if self._kept is None else self._decode(bytes(self._kept))
         return replace(self._head, body=body)
+
+    def _reply_so_far(self) -> Reply | None:
+        reply = self._call.read(self._so_far())
+        is_arriving = reply and reply.finish == "broken" and not self._has_broken
+        return replace(reply, finish=None) if reply and is_arriving else reply
 
     def ended(self) -> None:
         """The body was read to its end, which may have come too soon."""
         if self._is_open:
             self._is_open = False
-            self._exchange.passed(self.so_far())
+            self._exchange.passed(self._so_far())
 
     def closed(self) -> None:
         """SDKs hang up after the last event. Before that, it is no fault of the reply's."""
         if not self._is_open:
             return
-        reply = self._call.read(self.so_far()) if self._call.is_streamed else None
-        if reply is None or reply.finish == "broken":
+        reply = self._reply_so_far() if self._call.is_streamed else None
+        if reply is None or reply.finish is None:
             self._failed(GeneratorExit())
         else:
             self.ended()
@@ -54,6 +63,7 @@ class Watch:
         try:
             yield
         except Exception as error:
+            self._has_broken = True
             self._failed(error)
             raise
         except BaseException:

@@ -22,6 +22,7 @@ NAMES = [
         for format in ("chat", "responses", "messages", "gemini")
         for library in ("httpx", "httpx2")
         for mode in ("sync", "async")
+        if (format, library) != ("messages", "httpx")  # Anthropic's SDK refuses it.
     ),
     "gemini-aiohttp-async",
 ]

@@ -2,6 +2,7 @@ import time
 
 import pytest
 
+from tests.http.clients import NAMES
 from tests.support import agentchaos
 from trueact.chaos import inject
 from trueact.chaos._faults import AGENTCHAOS
@@ -12,7 +13,17 @@ def test_the_table_of_effects_covers_all_65():
     assert len(AGENTCHAOS) == 65
 
 
-@pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+# The two httpx share their hook, so the older gets each way of asking once, not in each format.
+WAYS = [
+    *((name, streamed) for name in NAMES if "-httpx-" not in name for streamed in (False, True)),
+    ("chat-httpx-async", False),
+    ("responses-httpx-async", True),
+    ("gemini-httpx-sync", False),
+    ("gemini-httpx-sync", True),
+]
+
+
+@pytest.mark.parametrize(("client", "streamed"), WAYS, indirect=["client"])
 def test_each_fault_fires_and_has_its_effect(client, server, streamed):
     for name in AGENTCHAOS:
         seen, began = [], time.monotonic()

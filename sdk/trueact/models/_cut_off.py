@@ -8,7 +8,7 @@ cut calls are remembered, and a `@verified` tool refuses them.
 import contextlib
 import json
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -61,10 +61,16 @@ class LastReply:
     cut: list[ToolCall] = field(default_factory=list)
     whole: list[ToolCall] = field(default_factory=list)
     until: float = 0.0
+    so_far: Callable[[], Reply | None] | None = None  # While a stream is still being read.
+
+    def catch_up(self) -> None:
+        if (so_far := self.so_far) and (reply := so_far()):
+            self.remember(reply, cut_calls(reply))
 
     def remember(self, reply: Reply, places: Collection[int]) -> None:
-        for place, call in enumerate(reply.calls if places else ()):
-            (self.cut if place in places else self.whole).append(call)
+        calls = list(enumerate(reply.calls if places else ()))
+        self.whole = [call for place, call in calls if place not in places]
+        self.cut = [call for place, call in calls if place in places]
         self.until = time.monotonic() + _MEMORY_SECONDS
 
 
@@ -74,8 +80,9 @@ last_reply: ContextVar[LastReply | None] = ContextVar("trueact_last_reply", defa
 def was_cut(names: Collection[str], arguments: Mapping[str, Any]) -> bool:
     """Whether these arguments are what a forgiving parser made of a call that was just cut."""
     last = last_reply.get()
-    if last is None or not last.cut or last.run is not active_run():
+    if last is None or last.run is not active_run():
         return False
+    last.catch_up()
 
     def matches(call: ToolCall) -> bool:
         written = _lenient(call.arguments).items()

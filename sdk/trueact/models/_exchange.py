@@ -91,6 +91,10 @@ class Exchange(Generic[T]):
             with contextlib.suppress(ValueError):
                 _enclosing.reset(token)
 
+    def follow(self, so_far: Callable[[], Reply | None]) -> None:
+        """For a hand-written loop, which may call a tool before `passed`, or without it."""
+        self._last_reply.so_far = None if is_observing() else so_far
+
     def passed(self, answer: T) -> T:
         if self._is_innermost and (reply := self._call.read(answer)) is not None:
             self._note(reply, reply)
@@ -99,6 +103,7 @@ class Exchange(Generic[T]):
         return answer
 
     def failed(self, error: BaseException) -> None:
+        self._last_reply.catch_up()
         self._note_error(error)
         self._end(error)
 
@@ -209,7 +214,7 @@ class Exchange(Generic[T]):
         return self._call.write(answer, sealed(reply, places)) if places else answer
 
     def _end(self, error: BaseException | None) -> None:
-        was_open, self._is_open = self._is_open, False
+        was_open, self._is_open, self._last_reply.so_far = self._is_open, False, None
         if was_open and self._outer is None:
             is_refused = isinstance(error, BadReply)
             self._account.end(self._reading, error, is_refused, self._objection(self._observer))

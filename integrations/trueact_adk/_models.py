@@ -17,8 +17,9 @@ from google.genai.types import Content, Part
 
 from trueact._hooks.options import Options, in_force
 from trueact.chaos._noise import Role, with_noise
-from trueact.models._exchange import _enclosing, relay
+from trueact.models._exchange import _enclosing
 from trueact.models._hook import ModelCall
+from trueact.models._relay import relay
 from trueact.models._reply import Reply
 from trueact_adk import _replies
 

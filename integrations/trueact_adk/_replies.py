@@ -61,6 +61,11 @@ def read(responses: list[LlmResponse]) -> Reply:
     return replace(reply, calls=tuple(calls), finish="broken" if is_broken else reply.finish)
 
 
+def read_message(response: LlmResponse) -> Reply:
+    """For `@guarded`."""
+    return read([response])
+
+
 def write(responses: list[LlmResponse], reply: Reply, is_streamed: bool) -> list[LlmResponse]:
     """Thoughts, signatures and usage stay. Bad arguments become none, as in ADK's own clients."""
     calls = [

@@ -9,7 +9,8 @@ import wrapt
 
 from trueact._hooks.options import Options, in_force
 from trueact._runtimes import EventLoop
-from trueact.models._exchange import Exchange, _enclosing, relay
+from trueact.models._exchange import Exchange, _enclosing
+from trueact.models._relay import relay
 from trueact_autogen._replies import ClientCall, Items, is_a, noisy
 from trueact_autogen._teams import join_team
 

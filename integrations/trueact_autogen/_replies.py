@@ -85,6 +85,11 @@ class ClientCall(ModelCall[Items]):
         return "broken" if may_tell and not result.usage.completion_tokens else None
 
 
+def read_message(result: CreateResult) -> Reply | None:
+    """For `@guarded`."""
+    return ClientCall(None, (), {}).read([result])
+
+
 def noisy(client: object, messages: Sequence[Any]) -> Sequence[Any]:
     def read(message: Any) -> tuple[Role, str]:
         return _ROLES.get(message.type, "other"), "\n".join(_texts(message))

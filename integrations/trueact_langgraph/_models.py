@@ -18,8 +18,9 @@ from trueact._errors import ConfigError
 from trueact._hooks.options import Options, in_force
 from trueact._runtimes import Blocking, EventLoop, drive
 from trueact.chaos._noise import Role, with_noise
-from trueact.models._exchange import Exchange, relay
+from trueact.models._exchange import Exchange
 from trueact.models._hook import ModelCall
+from trueact.models._relay import relay
 from trueact.models._reply import Reply
 from trueact_langgraph._replies import prompt_of, read, tools_in, write
 

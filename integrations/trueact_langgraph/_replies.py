@@ -73,6 +73,11 @@ def read(generation: ChatGeneration) -> Reply | None:
     )
 
 
+def read_message(message: AIMessage) -> Reply | None:
+    """For `@guarded`."""
+    return read(ChatGeneration(message=message))
+
+
 def write(generation: ChatGeneration, reply: Reply, is_chunk: bool) -> Any:
     """A copy that says `reply`, in every place where a message repeats itself."""
     message: Any = generation.message

@@ -10,7 +10,6 @@ from openai.types.responses import Response, ResponseCompletedEvent, ResponseOut
 
 from trueact.chaos._noise import with_noise
 from trueact.models._cut_off import is_sealed
-from trueact.models._guard import Guard
 from trueact.models._hook import ModelCall, T
 from trueact.models._reply import Prompt, Reply
 from trueact_openai_agents._items import (
@@ -52,14 +51,9 @@ class _Request(ModelCall[T]):
             None if output is None or output.is_plain_text() else {},
             request["model_settings"].tool_choice not in (None, "auto", "none"),
             "\n".join(said),
+            may_act=bool(request.get("conversation_id"))
+            or any(isinstance(tool, HostedMCPTool) for tool in request["tools"]),
         )
-
-    def limit(self, guard: Guard | None) -> Guard | None:
-        """Asking again would repeat a hosted tool's effects, or add to a stored conversation."""
-        is_hosted = any(isinstance(tool, HostedMCPTool) for tool in self._request["tools"])
-        if guard and (is_hosted or self._request.get("conversation_id")):
-            return guard.model_copy(update={"attempts": 1, "fallbacks": ()})
-        return guard
 
     def takes(self, fallback: object) -> bool:
         # Another model would not see the history that the first one's server holds.

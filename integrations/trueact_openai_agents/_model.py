@@ -8,18 +8,19 @@ from agents import ModelResponse
 
 from trueact._hooks.options import in_force
 from trueact._runtimes import EventLoop
-from trueact.models._exchange import Exchange, relay
+from trueact.models._exchange import Exchange
+from trueact.models._relay import relay
 from trueact_openai_agents._call import POSITIONAL, Call, StreamedCall
 
 
 class _Hooked(wrapt.ObjectProxy):  # type: ignore[type-arg]
     async def get_response(self, **request: Any) -> ModelResponse:
         call = Call(self.__wrapped__, request)
-        return (await Exchange(call, call.limit(in_force().guard), EventLoop()).complete()).answer
+        return (await Exchange(call, in_force().guard, EventLoop()).complete()).answer
 
     def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         call = StreamedCall(self.__wrapped__, dict(zip(POSITIONAL, args, strict=True)) | kwargs)
-        guard = call.limit(in_force().guard)
+        guard = in_force().guard
         return relay(call, guard, call.open, lambda event: event.type != "response.completed")
 
 

@@ -49,8 +49,6 @@ class Call(ModelCall[ModelResponse]):
         self._model, self._settings, self._parameters = model, settings, parameters
         self._run_context, self.is_streamed = run_context, is_streamed
         self._messages = list(with_noise(model.model_name, messages, _read_message, _user_message))
-        # The provider runs such tools itself, so asking again could repeat their effects.
-        self.may_act = any(isinstance(tool, MCPServerTool) for tool in parameters.native_tools)
         tools = [*parameters.function_tools, *parameters.output_tools]
         output = None if parameters.output_tools else parameters.output_object
         said = [part.content for part in parameters.instruction_parts or ()]
@@ -61,6 +59,7 @@ class Call(ModelCall[ModelResponse]):
             output.json_schema if output else None,
             bool(parameters.output_tools) and not parameters.allow_text_output,
             "\n".join(said),
+            may_act=any(isinstance(tool, MCPServerTool) for tool in parameters.native_tools),
         )
 
     def open(self, fallback: object | None) -> AbstractAsyncContextManager[StreamedResponse]:

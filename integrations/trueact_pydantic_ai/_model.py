@@ -72,10 +72,7 @@ class HookedModel(WrapperModel):
             vars(stream)["get"] = lambda: checked  # The agent reads it once the stream has closed.
 
     def _exchange(self, call: Call) -> Exchange[ModelResponse]:
-        guard = in_force(self._options).guard
-        if guard and call.may_act:
-            guard = guard.model_copy(update={"attempts": 1, "fallbacks": ()})
-        return Exchange(call, guard, EventLoop())
+        return Exchange(call, in_force(self._options).guard, EventLoop())
 
 
 class _Replay(CompletedStreamedResponse):

@@ -229,6 +229,54 @@ class TestWithARealClient:
             "other",
         ]
 
+    @pytest.mark.usefixtures("instrumented")
+    @pytest.mark.parametrize(("hosted", "requests"), [("mcp", 1), ("web_search", 3)])
+    def test_a_provider_that_may_have_acted_is_not_asked_again(self, hosted, requests):
+        from openai import OpenAI
+
+        with ModelServer(Reply("")) as server, OpenAI(base_url=server.url, api_key="t") as client:
+            ask = guarded(client.responses.create)
+            with pytest.raises(BadReply):
+                ask(model="m", input="Refund A1.", tools=[{"type": hosted}])
+        assert len(server.requests) == requests
+
+    @pytest.mark.usefixtures("instrumented")
+    def test_a_loop_that_ran_a_tool_is_not_run_again(self):
+        from openai import OpenAI
+
+        refunds, call = [], ToolCall("refund", '{"id":"A1","cents":12}')
+        with (
+            ModelServer([Reply(calls=(call,)), Reply("")] * 3) as server,
+            OpenAI(base_url=server.url, api_key="test") as client,
+        ):
+
+            @guarded
+            def agent():
+                request = {"model": "m", "messages": self.MESSAGES, "tools": self.TOOLS}
+                refunds.extend(
+                    client.chat.completions.create(**request).choices[0].message.tool_calls
+                )
+                return client.chat.completions.create(**request)
+
+            with pytest.raises(BadReply):
+                agent()
+        assert len(refunds) == 1
+
+
+def test_each_frameworks_own_reply_is_read():
+    from autogen_core.models import CreateResult, RequestUsage
+    from google.adk.models.llm_response import LlmResponse
+    from langchain_core.messages import AIMessage
+
+    cut = [
+        AIMessage("Your", response_metadata={"finish_reason": "length"}),
+        CreateResult(
+            content="Your", finish_reason="length", usage=RequestUsage(1, 1), cached=False
+        ),
+        LlmResponse(content={"parts": [{"text": "Your"}]}, finish_reason="MAX_TOKENS"),
+    ]
+    assert guarded(Script(*cut, GOOD), attempts=4)("When?") == GOOD
+
 
 def stream():
     yield "text"

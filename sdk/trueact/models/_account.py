@@ -24,7 +24,7 @@ class Account:
     def __init__(self, prompt: Prompt) -> None:
         self.faults: list[str] = []
         self.requests = 0
-        self.is_in_framework = False
+        self.is_in_framework = self.may_have_acted = False
         self.sealed: list[int] = []
         self._run = active_run()
         self.trace = ReplyTrace()

@@ -37,7 +37,7 @@ class _GuardedOptions(TypedDict, total=False):
 def guarded(guard: Guard = ..., /, **options: Unpack[_GuardedOptions]) -> Callable[[_F], _F]: ...
 @overload
 def guarded(function: _F, /, **options: Unpack[_GuardedOptions]) -> _F: ...
-def guarded(target: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
+def guarded(target: Any = None, /, **options: Any) -> Any:
     """Guard a function that makes one call to a model, and returns the reply or its text.
 
     It takes the options of `Guard`, or a `Guard`. A fallback is a function of the same arguments.

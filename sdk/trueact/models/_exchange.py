@@ -6,13 +6,13 @@ real request, so it injects the faults and reads the reply. The outermost guards
 
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Generic
 
 from trueact import _failures
-from trueact._runtimes import EventLoop, Runtime
+from trueact._runtimes import Runtime
 from trueact._settings import is_observing
 from trueact.chaos._replies import ReplySaboteur
 from trueact.models._account import Account, Reading
@@ -23,7 +23,6 @@ from trueact.models._hook import ModelCall, Received, T
 from trueact.models._inspect import find_problem
 from trueact.models._reply import Problem, Reply
 
-_Item = TypeVar("_Item")
 _enclosing: "ContextVar[Exchange[object] | None]" = ContextVar("trueact_exchange", default=None)
 
 
@@ -45,13 +44,18 @@ class Exchange(Generic[T]):
         self._outer: Exchange[object] | None = outer if outer and outer._is_open else None
         self._account: Account = self._outer._account if self._outer else Account(call.prompt)
         guard = guard if is_explicit or self._outer is None else None
-        self._guard, self._observer = (None, guard) if is_observing() else (guard, None)
+        self._guard: Guard | None = None if is_observing() else guard
+        self._observer: Guard | None = None if self._guard else guard
         self._route: Endpoint | None = self._outer._route if self._outer else None
         self._reading: Reading | None = None
         self._began = time.monotonic()
         self._last_reply = LastReply()
+        self._account.may_have_acted |= call.prompt.may_act
         if self._outer:
             self._outer._is_innermost = False
+            # A request that follows a reply with calls is a loop, which has run those tools.
+            earlier = self._outer._reading
+            self._account.may_have_acted |= bool(earlier and earlier.reply.calls)
         else:
             last_reply.set(self._last_reply)
 
@@ -72,7 +76,9 @@ class Exchange(Generic[T]):
                 received = await self._request(None)
             else:
                 model = self._call.prompt.model
-                received = await persist(self._guard, model, self._takes, self._try, self._runtime)
+                received = await persist(
+                    self._guard, model, self._takes, self._try, self._may_repeat, self._runtime
+                )
             answer = self._without_cut_calls(received.answer)
         except BaseException as error:
             self._end(error)
@@ -114,6 +120,13 @@ class Exchange(Generic[T]):
         except Exception as error:
             # The caller's own parsing may have choked on a reply that a lower hook found bad.
             problem = self._objection(self._guard)
+            if (
+                self._is_explicit
+                and problem is None
+                and self._reading
+                and self._reading.reply.calls
+            ):
+                self._account.may_have_acted = True  # The error may be a tool's.
             if problem is None or _failures.is_ambiguous(error):
                 raise
             raise bad_reply(problem) from error
@@ -152,6 +165,11 @@ class Exchange(Generic[T]):
             self._account.faults += saboteur.take_fired() if saboteur else []
         self._note(spoilt, reply)
         return received
+
+    def _may_repeat(self, failure: Exception) -> bool:
+        return not self._account.may_have_acted or (
+            self._call.is_http and _failures.unsent(failure)
+        )
 
     def _takes(self, fallback: object) -> bool:
         if isinstance(fallback, Endpoint):
@@ -218,44 +236,3 @@ class Exchange(Generic[T]):
         if was_open and self._outer is None:
             is_refused = isinstance(error, BadReply)
             self._account.end(self._reading, error, is_refused, self._objection(self._observer))
-
-
-async def relay(
-    call: ModelCall[list[_Item]],
-    guard: Guard | None,
-    start: Callable[[], AsyncIterator[_Item]],
-    is_preview: Callable[[_Item], bool],
-    runtime: Runtime | None = None,
-) -> AsyncGenerator[_Item, None]:
-    """Pass on a framework's stream. Items that nothing acts on are previews, and need not wait."""
-    runtime = runtime or EventLoop()
-    exchange = Exchange(call, guard, runtime)
-    if exchange.must_hold:
-        received = await exchange.complete()
-        for item in received.answer:
-            if received.error is None or is_preview(item):
-                yield item
-        if received.error is not None:
-            await runtime.sleep(received.stall)
-            raise received.error
-        return
-    items: list[_Item] = []
-    source = None
-    try:
-        while True:
-            with exchange.inside():
-                source = source or start()
-                try:
-                    items.append(await anext(source))
-                except StopAsyncIteration:
-                    break
-            if is_preview(items[-1]):
-                yield items[-1]
-        rest = [item for item in exchange.passed(items) if not is_preview(item)]
-    except BaseException as error:
-        if isinstance(source, AsyncGenerator):
-            await source.aclose()
-        exchange.failed(error)
-        raise
-    for item in rest:
-        yield item

@@ -25,10 +25,7 @@ class BadReply(TrueactError):
 
 
 def bad_reply(problem: Problem) -> BadReply:
-    error = BadReply(
-        f"The model gave no usable reply ({problem.kind}: {problem.reason})."
-        " Nothing in it was acted on."
-    )
+    error = BadReply(f"The model gave no usable reply ({problem.kind}: {problem.reason}).")
     error.problem = problem.kind
     error.add_note(f"To let such replies through, use Guard(accept={problem.kind!r}).")
     return error
@@ -73,6 +70,7 @@ async def persist(
     model: str,
     takes: Callable[[object], bool],
     attempt: Callable[[object | None], Awaitable[_T]],
+    may_repeat: Callable[[Exception], bool],
     runtime: Runtime,
 ) -> _T:
     """`attempt` asks a fallback, or the model itself for `None`. The last failure is raised."""
@@ -87,6 +85,9 @@ async def persist(
             else:
                 breaker.record(1)
                 return answer
+            if not may_repeat(failure):
+                failure.add_note("Trueact did not ask again, since tools may have run.")
+                raise failure
             if not (isinstance(failure, BadReply) or _failures.is_ambiguous(failure)):
                 if fallback is None:  # The request is at fault, or it is a framework's pause.
                     raise failure

@@ -33,6 +33,7 @@ class Prompt:
     output_schema: Schema | None = None  # Set if the text must be JSON; `{}` for any JSON.
     needs_call: bool = False
     context: str = ""  # The text of every message that the model was shown, tool results too.
+    may_act: bool = False  # The provider runs tools itself, or adds to a conversation it stores.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,19 +1,30 @@
 """Finding the reply in whatever a guarded function returned."""
 
 import contextlib
+import importlib
 import json
 from typing import Any
 
 from pydantic import BaseModel
 
+from trueact._failures import lineage
 from trueact._telemetry.logs import log_once
 from trueact.models._reply import Reply
 from trueact.models._wire import FORMATS, Format, Json
+
+_READERS = {
+    "langchain_core.AIMessage": "trueact_langgraph._replies",
+    "autogen_core.CreateResult": "trueact_autogen._replies",
+    "google.LlmResponse": "trueact_adk._replies",
+}
 
 
 def read_returned(value: object) -> Reply | None:
     if value is None or isinstance(value, str):
         return Reply(value or "")
+    if readers := [_READERS[kind] for kind in lineage(type(value)) if kind in _READERS]:
+        reply: Reply | None = importlib.import_module(readers[0]).read_message(value)
+        return reply
     if found := _in_a_format(value):
         return found[0].read(found[1])
     if isinstance(value, BaseModel | dict | list | int | float):  # Parsed output.

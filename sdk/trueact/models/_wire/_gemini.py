@@ -65,6 +65,7 @@ class Gemini(Format):
             output_schema=wanted if wants_json else None,
             needs_call=mode.upper() == "ANY",
             context=all_text(_at(body, "systemInstruction"), body.get("contents")),
+            may_act=any(_at(tool, "mcpServers") for tool in listed),
         )
 
     def reroute(self, path: str, body: Json, model: str) -> tuple[str, Json]:

@@ -64,6 +64,7 @@ class Messages(Format):
             output_schema=mapping(at(wanted, "schema")) if wanted else None,
             needs_call=at(body, "tool_choice", "type") in ("any", "tool"),
             context=all_text(body.get("system"), body.get("messages")),
+            may_act=bool(body.get("mcp_servers")),
         )
 
     def reroute(self, path: str, body: Json, model: str) -> tuple[str, Json]:

@@ -61,6 +61,8 @@ class Responses(Format):
             output_schema=output_schema(wanted.get("type"), wanted.get("schema")),
             needs_call=needs_call(body.get("tool_choice")),
             context=all_text(body.get("instructions"), body.get("input")),
+            may_act=bool(body.get("conversation"))
+            or any(tool.get("type") == "mcp" for tool in objects(body.get("tools"))),
         )
 
     def reroute(self, path: str, body: Json, model: str) -> tuple[str, Json]:

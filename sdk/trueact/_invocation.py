@@ -50,6 +50,8 @@ class Delivery:
 
 
 class Invocation(ABC):
+    _is_protected = True
+
     def __init__(
         self, tool: Tool, body: "functools.partial[Any]", instance: object, runtime: Runtime
     ) -> None:
@@ -61,6 +63,7 @@ class Invocation(ABC):
         # A call made by a postcondition is Trueact's business, not the agent's.
         self._is_probe = frame is not None and any(each.is_check for each in frame.lineage())
         self._trace = CallTrace(tool, self._arguments, self._run._trace if self._run else None)
+        self._trace.is_protected = self._is_protected
         self._new_performer = functools.partial(
             Performer, tool, self._arguments, body, runtime, outer=frame, outside=sys.exception()
         )

@@ -128,9 +128,10 @@ def test_a_launcher_gives_an_unmodified_agent_chaos_and_outcomes(launcher, tmp_p
         outcomes = [
             (each["name"], each["attributes"]["trueact.outcome"]) for each in spans_in(spans)
         ]
+        reply = ("chat ScriptedModel", "success")
         assert outcomes == [
-            ("execute_tool charge", "silent"),
-            ("execute_tool charge", "success"),
+            *[reply, ("execute_tool charge", "silent"), reply],
+            *[("execute_tool charge", "success"), reply],
             ("invoke_agent clerk", "success"),
         ]
 

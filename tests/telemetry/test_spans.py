@@ -66,6 +66,7 @@ class TestCalls:
             "trueact.attempts": 1,
             "trueact.replayed": False,
             "trueact.key": bank.charges[0].key,
+            "trueact.protection": ("write", "postcondition", "settle"),
             "trueact.reference": run.calls[0].reference,
         }
         assert dict(parent.attributes) == shared | {"gen_ai.operation.name": "invoke_agent"}

@@ -16,6 +16,8 @@ _STATES = {
 
 
 class Unprotected(Invocation):
+    _is_protected = False
+
     async def _carry_out(self) -> Delivery:
         performer = self._performer
         performer.is_recorded = performer.is_enforced = False

@@ -12,7 +12,7 @@ from trueact._commands import Attempt
 from trueact._context import dispatching, model_call_id, open_frame
 from trueact._record import Record
 from trueact._secrets import redacted_json
-from trueact._settings import variable
+from trueact._settings import is_observing, variable
 from trueact._telemetry import instruments, names
 from trueact._telemetry.export import file_has_own_provider, tracer
 from trueact._telemetry.logs import Level, log, quietly
@@ -27,7 +27,7 @@ class CallTrace(Scope):
     def __init__(self, tool: Tool, arguments: Arguments, run: RunTrace | None) -> None:
         self.key: str | None = None
         self.attempts = 0
-        self.may_borrow = True
+        self.may_borrow = self.is_protected = True
         self.trace_id: str | None = None
         self._tool = tool
         self._arguments = arguments
@@ -58,6 +58,7 @@ class CallTrace(Scope):
             names.TOOL_CALL_ID: model_call_id.get() if is_outermost else None,
             names.TOOL_ARGUMENTS: shown,
             names.INPUT: shown,
+            names.PROTECTION: self._protection(),
             names.REPLAYED: False,  # Also marks the span as taken; see `_frameworks_span`.
             **(self._run.attributes if self._run else {}),
         }
@@ -169,6 +170,14 @@ class CallTrace(Scope):
             ours.append(dispatch.tool)
         is_this_tool = attributes.get(names.TOOL_NAME, tool) in ours
         return span if is_tool_span and is_this_tool and names.REPLAYED not in attributes else None
+
+    def _protection(self) -> list[str]:
+        if not self.is_protected:
+            return ["none"]
+        policy = self._tool.policy
+        options = ("postcondition", "settle", "key", "repair")
+        given = [option for option in options if getattr(policy, option) is not None]
+        return [policy.kind, *given, *["observe"] * is_observing()]
 
     def _secrets(self) -> list[str]:
         return self._arguments.secret_texts()

@@ -32,7 +32,13 @@ class ReplyTrace(Scope):
             attributes = {names.OPERATION: "chat", names.MODEL: model}
             name = f"chat {model}".strip()
             self.span = found.start_span(name, kind=trace.SpanKind.CLIENT, attributes=attributes)
-        self._set({names.ATTEMPTS: 0, **(run.attributes if run else {})})
+        self._set(
+            {names.ATTEMPTS: 0, names.PROTECTION: ["none"], **(run.attributes if run else {})}
+        )
+
+    @quietly
+    def guarded(self, is_observing: bool) -> None:
+        self._set({names.PROTECTION: ["guard", *["observe"] * is_observing]})
 
     def inside(self) -> AbstractContextManager[object]:
         if self.span is None or self._is_borrowed:

@@ -46,6 +46,8 @@ class Exchange(Generic[T]):
         guard = guard if is_explicit or self._outer is None else None
         self._guard: Guard | None = None if is_observing() else guard
         self._observer: Guard | None = None if self._guard else guard
+        if guard is not None:
+            self._account.trace.guarded(is_observing())
         self._route: Endpoint | None = self._outer._route if self._outer else None
         self._reading: Reading | None = None
         self._began = time.monotonic()

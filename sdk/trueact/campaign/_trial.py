@@ -1,0 +1,18 @@
+"""One run of the user's command or function, under one fault and seed."""
+
+from dataclasses import dataclass
+
+from trueact._call import Outcome
+from trueact.traces._model import Step
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    fault: str | None  # The spec; None for a clean run.
+    seed: int
+    outcome: Outcome  # "success" if, and only if, the task came out right.
+    fired: tuple[str, ...] = ()
+    steps: tuple[Step, ...] = ()
+    seconds: float = 0.0
+    ending: str = ""  # A few fixed words, such as "exit status 1" or "time limit".
+    replay: str = ""

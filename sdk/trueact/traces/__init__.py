@@ -1,0 +1,1 @@
+"""What an agent did, read from a file: the one model behind every offline tool."""

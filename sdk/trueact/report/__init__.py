@@ -1,0 +1,1 @@
+"""Pages that show what an offline tool found. Nothing here is public."""

@@ -1,0 +1,114 @@
+"""The JSON values in a file: one a line, or laid out over many."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+MAX_CHARACTERS = 64_000_000  # For a line, and for a file that is not one record a line.
+MAX_DEPTH = 100
+
+Complain = Callable[[int | None, str], None]  # Takes the line, if there is one, and the problem.
+_NEXT = re.compile(r"[^\s\ufeff]")
+# The first value goes on to a second line, and is not a record that was cut short.
+_LAID_OUT = re.compile(r'[\s\ufeff]*(?:\[(?:.*[{\[,])? *\n.|\{(?:.*[{\[,])? *\n[ \t"])')
+_DECODER = json.JSONDecoder()
+
+
+def records(path: Path, complain: Complain) -> Iterator[tuple[int, Any]]:
+    """Each value, after the line that it starts on. An array gives its items."""
+    try:
+        with path.open("rb") as file, _as_text(file) as text:
+            for line, value in _values(text, complain):
+                if _is_too_deep(value):
+                    complain(line, f"is nested more than {MAX_DEPTH} deep")
+                else:
+                    yield from ((line, item) for item in _items(value))
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        complain(None, "is a damaged or unfinished gzip file")
+    except OSError as error:
+        complain(None, f"cannot be read: {error.strerror}")
+
+
+def _as_text(file: io.BufferedReader) -> TextIO:
+    data = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    start = data.peek(2)[:2]
+    encoding = "utf-8"
+    if start in (codecs.BOM_UTF16_LE, b"{\0", b"[\0"):
+        encoding = "utf-16-le"
+    elif start in (codecs.BOM_UTF16_BE, b"\0{", b"\0["):
+        encoding = "utf-16-be"
+    return io.TextIOWrapper(data, encoding, errors="replace")
+
+
+def _values(text: TextIO, complain: Complain) -> Iterator[tuple[int, Any]]:
+    lines = (
+        (number, line)
+        for number, line in enumerate(_lines(text), 1)
+        if line is None or _NEXT.search(line)
+    )
+    head = list(islice(lines, 2))
+    opening = "".join(line or "" for _, line in head)
+    if _LAID_OUT.match(opening):
+        (first, one), (second, two) = head
+        rest = text.read(MAX_CHARACTERS)
+        if text.read(1):
+            complain(None, f"is over {MAX_CHARACTERS:,} characters; put one record on each line")
+        else:
+            blanks = "\n" * (second - first - 1)
+            yield from _decoded(f"{one}{blanks}{two}{rest}", first, complain)
+        return
+    for number, line in chain(head, lines):
+        if line is None:
+            complain(number, f"is longer than {MAX_CHARACTERS:,} characters")
+        else:
+            yield from _decoded(line, number, complain)
+
+
+def _lines(text: TextIO) -> Iterator[str | None]:
+    """`None` stands for a line that is too long to hold."""
+    while line := text.readline(MAX_CHARACTERS + 1):
+        is_long = len(line.removesuffix("\n")) > MAX_CHARACTERS
+        while is_long and line and not line.endswith("\n"):
+            line = text.readline(MAX_CHARACTERS)
+        yield None if is_long else line
+
+
+def _decoded(text: str, line: int, complain: Complain) -> Iterator[tuple[int, Any]]:
+    start = end = 0
+    while found := _NEXT.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except RecursionError:
+            complain(line, f"is nested more than {MAX_DEPTH} deep")
+            return
+        except ValueError as error:
+            stop = min(getattr(error, "pos", start), len(text.rstrip()))
+            complain(line + text.count("\n", start, stop), "is not JSON, or was cut short")
+            return
+        yield line, value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else _items(parent))
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -2,8 +2,9 @@
 
 import statistics
 import threading
-import time
 from collections import deque
+
+from trueact import _clock
 
 
 class Breaker:
@@ -15,14 +16,18 @@ class Breaker:
         self._next_trial: float | None = None  # Set while open.
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[type["Breaker"], tuple[float, int | None, float]]:
+        """A copy starts afresh, as neither the lock nor the clock can travel."""
+        return Breaker, (self._cooldown, self._scores.maxlen, self._threshold)
+
     def allows(self) -> bool:
         """Whether to ask now. A trial that is never scored only costs one more cooldown."""
         with self._lock:
             if self._next_trial is None:
                 return True
-            if time.monotonic() < self._next_trial:
+            if _clock.monotonic() < self._next_trial:
                 return False
-            self._next_trial = time.monotonic() + self._cooldown
+            self._next_trial = _clock.monotonic() + self._cooldown
             return True
 
     def record(self, score: float) -> None:
@@ -33,4 +38,4 @@ class Breaker:
             self._scores.append(score)
             is_full = len(self._scores) == self._scores.maxlen
             if is_full and statistics.fmean(self._scores) < self._threshold:
-                self._next_trial = time.monotonic() + self._cooldown
+                self._next_trial = _clock.monotonic() + self._cooldown

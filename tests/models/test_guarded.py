@@ -1,10 +1,13 @@
 """`@guarded` on scripted functions, and on a real client against a loopback server."""
 
 import asyncio
+import copy
+import functools
+import pickle
 import time
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 import trueact
 from tests.support.flavours import Tool
@@ -78,11 +81,13 @@ def test_the_callers_own_mistake_is_not_retried_or_sent_elsewhere(guard):
     assert (model.asked, spare.asked) == (1, 0)
 
 
-def test_the_last_exception_comes_out_unchanged(guard):
+def test_the_last_exception_comes_out_unchanged(guard, run):
     error = busy(0)
     with pytest.raises(ServiceError) as raised:
         guard(Script(error))("When?")
     assert raised.value is error
+    assert run.outcome == "silent"
+    assert "no usable reply" in run.notice()
 
 
 def test_it_waits_as_long_as_it_is_told(guard):
@@ -106,7 +111,7 @@ def test_fallbacks_are_tried_in_order(guard):
 
 def test_a_failing_provider_is_passed_over_then_let_back_in(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("trueact._breaker.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("trueact._clock.monotonic", lambda: now[0])
     model = Script(*[""] * 6, "From the first.")
     ask = guarded(model, attempts=1, fallbacks=[Script(GOOD)], cooldown=30)
     assert [ask("When?") for _ in range(8)] == [GOOD] * 8
@@ -184,6 +189,51 @@ def test_an_inner_guard_keeps_its_own_rules():
     assert Order.model_validate_json(guarded(lambda: inner("Which?"))()).cents == 12
 
 
+class Desk:
+    def spare(self, question):
+        return GOOD
+
+    @guarded(fallbacks=[spare])
+    def ask(self, question):
+        return ""
+
+
+@pytest.mark.parametrize("travel", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+def test_methods_and_used_guards_can_be_copied(travel):
+    assert travel(Desk().ask)("When?") == travel(Desk.ask)(Desk(), "When?") == GOOD
+    used = Guard(attempts=2)
+    guarded(used)(Script(GOOD))("When?")
+    assert guarded(travel(used))(Script("", GOOD))("When?") == GOOD
+
+
+def test_a_partials_arguments_stay_out_of_the_fallback():
+    def ask(question, model):
+        return "" if model == "main" else model
+
+    main, spare = (functools.partial(ask, model=model) for model in ("main", "spare"))
+    assert guarded(main, fallbacks=[spare])("When?") == "spare"
+
+
+def test_a_fallback_may_be_a_lambda_around_an_async_call():
+    @guarded(fallbacks=[lambda question: later()])
+    async def ask(question):
+        return ""
+
+    assert asyncio.run(ask("When?")) == GOOD
+
+
+def test_a_validated_model_is_not_refused_for_its_aliases():
+    class Aliased(BaseModel):
+        order_id: str = Field(alias="orderId")
+
+    order = Aliased(orderId="A1")
+    assert guarded(Script(order), schema=Aliased)("Which?") is order
+
+
+def test_an_argument_named_tools_may_hold_anything():
+    assert guarded(lambda tools: GOOD)(tools={"refund": print}) == GOOD
+
+
 class TestWithARealClient:
     MESSAGES = ({"role": "user", "content": "Refund A1."},)
     TOOLS = (
@@ -240,6 +290,69 @@ class TestWithARealClient:
                 ask(model="m", input="Refund A1.", tools=[{"type": hosted}])
         assert len(server.requests) == requests
 
+    @pytest.mark.parametrize("acts", [{"tools": [{"type": "mcp"}]}, {"conversation": "conv_1"}])
+    def test_nor_is_it_without_instrument(self, acts):
+        from openai import OpenAI
+
+        with (
+            ModelServer(Reply("")) as server,
+            OpenAI(base_url=server.url, api_key="t") as client,
+            pytest.raises(BadReply),
+        ):
+            guarded(client.responses.create)(model="m", input="Refund A1.", **acts)
+        assert len(server.requests) == 1
+
+    @pytest.mark.usefixtures("instrumented")
+    def test_a_stream_that_is_returned_unread(self):
+        from openai import OpenAI
+
+        with (
+            ModelServer([Reply("Your", finish="length"), Reply(GOOD)]) as server,
+            OpenAI(base_url=server.url, api_key="test") as client,
+        ):
+            create = guarded(client.chat.completions.create)
+            chunks = create(model="m", messages=self.MESSAGES, stream=True)
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == GOOD
+
+    @pytest.mark.usefixtures("instrumented")
+    def test_parsing_that_chokes_on_the_schema_is_tried_again(self, run):
+        from openai import OpenAI
+
+        with (
+            ModelServer([Reply('{"id": "A1"}'), Reply('{"id": "A1", "cents": 12}')]) as server,
+            OpenAI(base_url=server.url, api_key="test") as client,
+        ):
+
+            @guarded(schema=Order)
+            def ask(then):
+                completion = client.chat.completions.create(model="m", messages=self.MESSAGES)
+                return then(Order.model_validate_json(completion.choices[0].message.content))
+
+            assert ask(lambda order: order).cents == 12
+            with pytest.raises(ValueError, match="literal"):  # No fault of the model.
+                ask(lambda order: int(order.id))
+        assert (len(server.requests), run.notice()) == (3, "")
+
+    @pytest.mark.usefixtures("instrumented")
+    def test_a_call_cut_inside_a_list_does_not_run(self, run):
+        from openai import OpenAI
+
+        paid = []
+
+        @trueact.verified(postcondition=lambda: bool(paid))
+        def pay_each(accounts: list):
+            paid.append(accounts)
+
+        call = ToolCall("pay_each", '{"accounts": ["acct_1", "acct_2')
+        with (
+            ModelServer(Reply(calls=(call,), finish="length")) as server,
+            OpenAI(base_url=server.url, api_key="test") as client,
+        ):
+            client.chat.completions.create(model="m", messages=self.MESSAGES)
+            with pytest.raises(trueact.Refused, match="cut off"):
+                pay_each(["acct_1", "acct_2"])
+        assert paid == []
+
     @pytest.mark.usefixtures("instrumented")
     def test_a_loop_that_ran_a_tool_is_not_run_again(self):
         from openai import OpenAI
@@ -290,6 +403,7 @@ async def later():
     ("mistake", "message"),
     [
         (lambda: guarded(stream), "whole reply"),
+        (lambda: guarded(staticmethod(print)), "below @staticmethod"),
         (lambda: guarded(3), "by keyword"),
         (lambda: guarded(atempts=2), "Did you mean 'attempts'"),
         (lambda: guarded(accept="trunc"), "accept"),

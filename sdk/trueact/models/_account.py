@@ -11,6 +11,8 @@ from trueact._run import active_run
 from trueact._telemetry.replies import ReplyTrace
 from trueact.models._reply import Problem, Prompt, Reply
 
+_NO_REPLY = "The model gave no usable reply, so work is unfinished."
+
 
 @dataclass(frozen=True, slots=True)
 class Reading:
@@ -52,12 +54,11 @@ class Account:
         """`observed` is what a guard would have refused, had it not been in observe mode."""
         outcome: Outcome | None = "success"
         flaws: list[Flaw] = []
-        if is_refused:
-            outcome = "reported"
-            flaws = [Flaw("The model gave no usable reply, so work is unfinished.", "any_reply")]
-        elif error is not None:
+        if error is not None:
             outcome = "reported" if isinstance(error, Exception) else "aborted"
             outcome = None if is_pause(error) else outcome
+            if is_refused and outcome == "reported":
+                flaws = [Flaw(_NO_REPLY, "any_reply")]
         elif reading is not None:
             flaws = list(self._flaws(reading, observed))
             is_wrong = observed is not None or reading.reply != reading.original

@@ -85,7 +85,9 @@ def was_cut(names: Collection[str], arguments: Mapping[str, Any]) -> bool:
     last.catch_up()
 
     def matches(call: ToolCall) -> bool:
-        written = _lenient(call.arguments).items()
+        written = list(_lenient(call.arguments).items())
+        if call in last.cut and written and isinstance(written[-1][1], dict | list):
+            written.pop()  # The cut may be inside it, and parsers close such a value differently.
         return call.name in names and all(arguments.get(k, v) == v for k, v in written)
 
     is_recent = time.monotonic() < last.until

@@ -1,11 +1,12 @@
 """`@guarded`."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-import wrapt
 from pydantic import BaseModel
 
 from trueact._errors import ConfigError
@@ -14,10 +15,10 @@ from trueact._runtimes import Blocking, EventLoop, Runtime, drive
 from trueact.models._endpoint import Endpoint
 from trueact.models._exchange import Exchange
 from trueact.models._guard import Guard
-from trueact.models._hook import ModelCall, Received
+from trueact.models._hook import ModelCall
 from trueact.models._reply import ProblemKind, Prompt, Reply, Schema
 from trueact.models._returned import read_returned, write_returned
-from trueact.models._wire._json import all_text
+from trueact.models._wire._json import all_text, objects
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Shape = Schema | type[BaseModel]
@@ -44,7 +45,7 @@ def guarded(target: Any = None, /, **options: Any) -> Any:
     `tools` and `schema` say what the reply's tool calls and its JSON must look like.
     """
     tools, schema = options.pop("tools", None), options.pop("schema", None)
-    expected = _tools(tools), None if schema is None else _schema(schema)
+    expected = _tools(tools), None if schema is None else _schema(schema), schema
     if tools is not None and expected[0] is None:
         raise ConfigError("tools is the list that the provider takes, or maps names to schemas.")
     if isinstance(target, Guard):
@@ -54,21 +55,32 @@ def guarded(target: Any = None, /, **options: Any) -> Any:
     return decorate if target is None else decorate(target)
 
 
+@dataclass
 class _FunctionCall(ModelCall[Any]):
-    def __init__(self, prompt: Prompt, body: "functools.partial[Any]", runtime: Runtime) -> None:
-        self.prompt, self._body, self._runtime = prompt, body, runtime
+    prompt: Prompt
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    shape: _Shape | None
+    runtime: Runtime
 
     async def send(self, fallback: Any) -> Any:
-        function, body = fallback or self._body.func, self._body
-        job = functools.partial(function, *body.args, **body.keywords)
-        answer = await self._runtime.call(job, _is_async(function))
-        if inspect.iscoroutine(answer):
-            answer.close()
-            raise ConfigError("A guarded function that awaits its model must be an `async def`.")
-        return answer
+        function = fallback or self.function
+        job = functools.partial(function, *self.args, **self.kwargs)
+        answer = await self.runtime.call(job, _is_async(function))
+        if not inspect.iscoroutine(answer):
+            return answer
+        if _is_async(self.function):  # The fallback is a lambda around an async client.
+            return await answer
+        answer.close()
+        raise ConfigError("A guarded function that awaits its model must be an `async def`.")
 
     def read(self, answer: Any) -> Reply | None:
-        return read_returned(answer)
+        reply = read_returned(answer)
+        if reply and isinstance(self.shape, type) and isinstance(answer, self.shape):
+            # It has been validated, and its dump need not fit the schema of its input.
+            return replace(reply, has_other_content=True)
+        return reply
 
     def write(self, answer: Any, reply: Reply) -> Any:
         return write_returned(answer, reply)
@@ -78,32 +90,49 @@ class _FunctionCall(ModelCall[Any]):
 
 
 def _decorate(
-    guard: Guard, tools: Mapping[str, Schema] | None, schema: Schema | None, function: Any
+    guard: Guard,
+    tools: Mapping[str, Schema] | None,
+    schema: Schema | None,
+    shape: _Shape | None,
+    function: Any,
 ) -> Any:
     _refuse_misuse(function, guard)
     name = getattr(function, "__name__", type(function).__name__)
 
-    async def exchange(body: "functools.partial[Any]", runtime: Runtime) -> Received[Any]:
-        model = body.keywords.get("model")
+    async def exchange(args: tuple[Any, ...], kwargs: dict[str, Any], runtime: Runtime) -> Any:
+        given = functools.partial(function, *args, **kwargs)  # With a partial's own arguments.
+        model, offered = given.keywords.get("model"), None
+        with contextlib.suppress(ConfigError):  # The function may mean something else by `tools`.
+            offered = tools or _tools(given.keywords.get("tools"))
         prompt = Prompt(
             model=model if isinstance(model, str) else name,
-            tools=tools or _tools(body.keywords.get("tools")),
+            tools=offered,
             output_schema=schema,
-            context=all_text([*body.args, *body.keywords.values()]),
+            context=all_text([*given.args, *given.keywords.values()]),
+            may_act=_may_act(given.keywords),
         )
-        call = _FunctionCall(prompt, body, runtime)
-        return await Exchange(call, guard, runtime, is_explicit=True).complete()
+        call = _FunctionCall(prompt, function, args, kwargs, shape, runtime)
+        return (await Exchange(call, guard, runtime, is_explicit=True).complete()).answer
 
-    def call(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
-        return drive(exchange(functools.partial(wrapped, *args, **kwargs), Blocking())).answer
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return drive(exchange(args, kwargs, Blocking()))
 
-    async def call_async(wrapped: Any, _: object, args: Any, kwargs: Any) -> Any:
-        return (await exchange(functools.partial(wrapped, *args, **kwargs), EventLoop())).answer
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await exchange(args, kwargs, EventLoop())
 
-    return wrapt.FunctionWrapper(function, call_async if _is_async(function) else call)
+    return functools.wraps(function)(call_async if _is_async(function) else call)
+
+
+def _may_act(request: Mapping[str, Any]) -> bool:
+    """As far as a client's keyword arguments show. After `instrument` the request itself does."""
+    is_stored = "input" in request and request.get("conversation")
+    has_mcp = any(tool.get("type") == "mcp" for tool in objects(request.get("tools")))
+    return bool(is_stored or has_mcp or request.get("mcp_servers"))
 
 
 def _refuse_misuse(function: Any, guard: Guard) -> None:
+    if isinstance(function, classmethod | staticmethod):
+        raise ConfigError(f"Put @guarded below @{type(function).__name__}.")
     if not callable(function):
         raise ConfigError("@guarded goes on a function, and takes its options by keyword.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):

@@ -64,8 +64,9 @@ class Exchange(Generic[T]):
     @property
     def must_hold(self) -> bool:
         """Whether the whole reply is needed before any of it may be passed on."""
-        is_rerouted = self._call.is_http and self._route is not None
-        return self._guard is not None or self._saboteur is not None or is_rerouted
+        # A guarded function may return its stream unread, so the request is its last chance.
+        is_wanted = self._call.is_http and self.is_guarded
+        return self._guard is not None or self._saboteur is not None or is_wanted
 
     @property
     def is_guarded(self) -> bool:
@@ -121,13 +122,11 @@ class Exchange(Generic[T]):
             received = await self._request(fallback)
         except Exception as error:
             # The caller's own parsing may have choked on a reply that a lower hook found bad.
+            has_calls = bool(self._reading and self._reading.reply.calls)
+            if isinstance(error, ValueError) and self._is_explicit and not has_calls:
+                self._look_again(lambda: None)
             problem = self._objection(self._guard)
-            if (
-                self._is_explicit
-                and problem is None
-                and self._reading
-                and self._reading.reply.calls
-            ):
+            if self._is_explicit and problem is None and has_calls:
                 self._account.may_have_acted = True  # The error may be a tool's.
             if problem is None or _failures.is_ambiguous(error):
                 raise
@@ -152,7 +151,7 @@ class Exchange(Generic[T]):
             with self.inside():
                 answer = await call.send(fallback)
             if self._is_explicit and not self._is_innermost:
-                self._look_again(answer)
+                self._look_again(lambda: call.read(answer))
             if not self._is_innermost or (reply := call.read(answer)) is None:
                 return Received(answer)
             received, spoilt = Received(answer), reply
@@ -185,7 +184,7 @@ class Exchange(Generic[T]):
         self._account.replied(reading, time.monotonic() - self._began)
         self._share(reading)
 
-    def _look_again(self, answer: T) -> None:
+    def _look_again(self, returned: Callable[[], Reply | None]) -> None:
         """A decorator may know of a schema that the request below it does not carry."""
         reading, prompt = self._reading, self._call.prompt
         if reading is None or reading.problem is not None:
@@ -193,7 +192,7 @@ class Exchange(Generic[T]):
         if prompt.tools and reading.reply.calls:
             reply = reading.reply
         elif prompt.output_schema is not None and not reading.reply.calls:
-            reply = self._call.read(answer) or reading.reply
+            reply = returned() or reading.reply
         else:
             return
         prompt = replace(prompt, context=reading.prompt.context)
@@ -236,5 +235,7 @@ class Exchange(Generic[T]):
     def _end(self, error: BaseException | None) -> None:
         was_open, self._is_open, self._last_reply.so_far = self._is_open, False, None
         if was_open and self._outer is None:
-            is_refused = isinstance(error, BadReply)
+            # With a sound reply in hand, the error is the guarded function's own.
+            lacks_reply = self._reading is None or self._objection(self._guard) is not None
+            is_refused = isinstance(error, BadReply) or (self._guard is not None and lacks_reply)
             self._account.end(self._reading, error, is_refused, self._objection(self._observer))

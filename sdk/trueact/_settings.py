@@ -1,19 +1,26 @@
 """Settings: `configure` first, then the environment, then the defaults."""
 
+import contextlib
 import difflib
 import os
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Never
 
 from trueact._errors import ConfigError, suggest
 from trueact._forking import in_child
 from trueact._policy import Duration, to_seconds
 from trueact.ledger._interface import Ledger
+from trueact.ledger._sqlite import SQLiteLedger
 from trueact.ledger._urls import DEFAULT_URL, open_ledger
 
 Mode = Literal["enforce", "observe"]
 _MODES = ("enforce", "observe")
+
+# Names the folder of a campaign's trial, whose ledger and span file win over every other setting.
+TRIAL = "_TRUEACT_TRIAL"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,11 +90,12 @@ def chaos_allowed() -> bool:
 
 
 def current_ledger() -> Ledger:
-    url = _configured.get("ledger") or variable("TRUEACT_LEDGER") or DEFAULT_URL
+    trial = os.environ.get(TRIAL)
+    url = trial or _configured.get("ledger") or variable("TRUEACT_LEDGER") or DEFAULT_URL
     with _lock:
         if url not in _ledgers:
             _refuse_misspelt_variables()
-            _ledgers[url] = open_ledger(url)
+            _ledgers[url] = SQLiteLedger(Path(trial, "ledger.db")) if trial else open_ledger(url)
         return _ledgers[url]
 
 
@@ -101,8 +109,32 @@ def reset() -> None:
         ledger.close()
 
 
+@contextlib.contextmanager
+def restored() -> Iterator[None]:
+    """Undo the block's `configure`, and keep the ledgers that are open now out of its reach."""
+    with _lock:
+        configured, ledgers = dict(_configured), dict(_ledgers)
+        _ledgers.clear()
+    try:
+        yield
+    finally:
+        reset()
+        with _lock:
+            _configured.update(configured)
+            _ledgers.update(ledgers)
+
+
+def note_for_trial(file: str, word: str) -> None:
+    """Written at once, since the process may be killed next."""
+    if trial := os.environ.get(TRIAL):
+        with contextlib.suppress(OSError), Path(trial, file).open("a", encoding="utf-8") as notes:
+            notes.write(f"{word}\n")
+
+
 def variable(name: str) -> str:
     """An environment variable without the blanks and quotes that env files leave on it."""
+    if name.startswith(("TRUEACT_SPANS", "OTEL_EXPORTER_")) and (trial := os.environ.get(TRIAL)):
+        return os.path.join(trial, "spans.jsonl") if name == "TRUEACT_SPANS" else ""
     text = os.environ.get(name, "").strip()
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "\"'" else text
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trueact._hooks.patching import instrument, uninstrument
+from trueact._hooks.trial import watch_process
+from trueact._settings import TRIAL
 
 _BOOT = str(Path(__file__).with_name("boot"))
 
@@ -24,6 +26,8 @@ def instrument_or_exit(advice: str = "") -> None:
     except Exception as error:
         print(f"trueact: {error} The program was not started.{advice}", file=sys.stderr, flush=True)
         os._exit(1)
+    if os.environ.get(TRIAL):
+        watch_process()
 
 
 class Instrumentor:

@@ -16,3 +16,5 @@ class Trial:
     seconds: float = 0.0
     ending: str = ""  # A few fixed words, such as "exit status 1" or "time limit".
     replay: str = ""
+    output: str = ""  # The file that holds what a failed command printed.
+    is_doubtful: bool = False  # It passed, though its spans show an effect that is missing.

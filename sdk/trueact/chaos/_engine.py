@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from trueact._digest import digest
 from trueact._errors import ConfigError
 from trueact._forking import in_child
-from trueact._settings import chaos_allowed, variable
+from trueact._settings import chaos_allowed, note_for_trial, variable
 from trueact._telemetry.logs import log, log_once
 from trueact.chaos._faults import Where
 from trueact.chaos._spec import Fault, parse
@@ -50,6 +50,7 @@ class Chaos:
         """The fault has fired."""
         name = fault.alias or fault.kind.name
         self.fired.append(name)
+        note_for_trial("fired", name)
         log("info", "trueact.chaos_fired", fault=name, **target)
         return name
 

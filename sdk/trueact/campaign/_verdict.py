@@ -1,0 +1,63 @@
+"""How a trial came out, from how it ended and what it left in its folder."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from trueact._call import Outcome
+from trueact.campaign._trial import Trial
+from trueact.traces._model import Step, Trace
+from trueact.traces._read import read_traces
+
+Result = Literal["right", "wrong", "cut off"]
+
+UNCHECKED = "passed although an effect was missing and nobody was told"
+
+
+def judge(
+    folder: Path, spec: str | None, seed: int, result: Result, ending: str, seconds: float
+) -> Trial:
+    spans = folder / "spans.jsonl"
+    # A kill can tear the last line, and the rest still counts.
+    traces = list(read_traces([spans], lambda *_: None)) if spans.exists() else []
+    steps = sorted((step for trace in traces for step in trace.steps), key=lambda step: step.start)
+    fired, raised = _notes(folder / "fired"), _notes(folder / "raised")
+    trial = Trial(
+        fault=spec,
+        seed=seed,
+        outcome="aborted",
+        fired=fired,
+        steps=tuple(steps),
+        seconds=seconds,
+        ending=ending,
+    )
+    if result == "right":
+        return replace(trial, outcome="success", is_doubtful=any(map(_hides_a_loss, traces)))
+    if result == "cut off":
+        return trial
+    if raised:
+        return replace(trial, ending=f"raised {raised[-1]}")
+    runs = [trace.outcome for trace in traces if trace.outcome]
+    # A script may outlive the agent that it started, and exit with a status of its own.
+    if runs[-1:] == ["aborted"] or ("crash" in fired and not runs):
+        return trial
+    return replace(trial, outcome=_told_or_not(runs, steps))
+
+
+def _told_or_not(runs: Sequence[Outcome], steps: Sequence[Step]) -> Outcome:
+    outcomes = runs or [step.outcome for step in steps if not step.is_nested]
+    return "reported" if "reported" in outcomes and "silent" not in outcomes else "silent"
+
+
+def _hides_a_loss(trace: Trace) -> bool:
+    return any(
+        (trace.outcome or step.outcome) == "silent"
+        and step.outcome != "success"
+        and (step.effect == "absent" or "no_op" in step.faults)
+        for step in trace.steps
+    )
+
+
+def _notes(path: Path) -> tuple[str, ...]:
+    return tuple(path.read_text("utf-8", "replace").split()) if path.exists() else ()

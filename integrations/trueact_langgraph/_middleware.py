@@ -10,13 +10,14 @@ from dataclasses import replace
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware.types import AgentMiddleware, AgentState, PrivateStateAttr
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.config import get_config
 
 from trueact._hooks.options import Judge, Options, to_guard
 from trueact._hooks.turns import Turn, current_turn
 from trueact._policy import Policy
 from trueact._run import active_run
+from trueact.models._cut_off import CUT_OFF, is_sealed
 from trueact.models._guard import Guard
 from trueact_langgraph._graphs import thread_of
 from trueact_langgraph._messages import extended, final_answer, streamed
@@ -85,11 +86,12 @@ class TrueactMiddleware(AgentMiddleware[_State, Any]):
 
     def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
         with self._turn(request.state):
-            return handler(request.override(model=hooked(request.model, self._options)))
+            return _whole(handler(request.override(model=hooked(request.model, self._options))))
 
     async def awrap_model_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
         with self._turn(request.state):
-            return await handler(request.override(model=hooked(request.model, self._options)))
+            model = hooked(request.model, self._options)
+            return _whole(await handler(request.override(model=model)))
 
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
         with self._turn(request.state):
@@ -146,6 +148,18 @@ class TrueactMiddleware(AgentMiddleware[_State, Any]):
                 ended = _open.pop(key, None) if is_over else None
             if ended is not None:
                 ended.close()
+
+
+def _whole(response: Any) -> Any:
+    """Take back a structured response that was made of a cut call, so that the model is asked."""
+    if response.structured_response is None:
+        return response
+    said, last = response.result[0], response.result[-1]
+    for call in getattr(said, "tool_calls", ()):
+        if is_sealed(call["args"]) and call["id"] == getattr(last, "tool_call_id", None):
+            told = ToolMessage(CUT_OFF, name=call["name"], tool_call_id=call["id"], status="error")
+            return replace(response, result=[said, told], structured_response=None)
+    return response
 
 
 def _update(answer: AIMessage, addition: str) -> dict[str, Any] | None:

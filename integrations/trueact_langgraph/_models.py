@@ -23,6 +23,7 @@ from trueact.models._hook import ModelCall
 from trueact.models._relay import relay
 from trueact.models._reply import Reply
 from trueact_langgraph._replies import prompt_of, read, tools_in, write
+from trueact_langgraph._seals import unlocked
 
 _ROLES: dict[str, Role] = {"human": "user", "ai": "assistant", "tool": "tool"}
 
@@ -136,7 +137,7 @@ class _Call(ModelCall[Any]):
         # A model reports its tokens through this, before the guard has seen them.
         self._run_manager = None if hook.guard else run_manager
         name = hook.original._get_ls_params(**bound).get("ls_model_name") or hook.original._llm_type
-        self._messages = list(with_noise(name, messages, _role_and_text, _reworded))
+        self._messages = [*map(unlocked, with_noise(name, messages, _role_and_text, _reworded))]
         self.prompt = prompt_of(name, self._messages, bound)
 
     def takes(self, fallback: object) -> bool:

@@ -2,9 +2,12 @@ from typing import Any
 
 from trueact._hooks.patching import Patch
 from trueact._hooks.turns import current_turn
-from trueact.models._cut_off import is_sealed
+from trueact.models._cut_off import CUT_OFF, is_sealed
+from trueact_langgraph._seals import lock
 
 _APPROVAL = "langchain.agents.middleware.human_in_the_loop"
+_PARSERS = "langchain_core.output_parsers.openai_tools"
+_RESPONSES = "langchain.agents.structured_output"
 
 
 def _unbound(wrapped: Any) -> Any:
@@ -27,6 +30,32 @@ def _should_interrupt(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 def _resolve_per_call(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     request = args[0] if args else kwargs["request"]
     return (request, None) if is_sealed(request.tool_call["args"]) else wrapped(*args, **kwargs)
+
+
+def _new_message(wrapped: Any, message: Any, args: Any, kwargs: Any) -> None:
+    """Adding chunks up, or loading a checkpoint, makes a message's arguments anew."""
+    wrapped(*args, **kwargs)
+    lock(message)
+
+
+def _is_tool_call(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    return not is_sealed(args[0]) and wrapped(*args, **kwargs)
+
+
+def _parse_calls(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    from langchain_core.exceptions import OutputParserException
+
+    for generation in (args[0] if args else kwargs["result"])[:1]:
+        calls = getattr(getattr(generation, "message", None), "tool_calls", ())
+        if any(is_sealed(call["args"]) for call in calls):
+            raise OutputParserException(CUT_OFF)
+    return wrapped(*args, **kwargs)
+
+
+def _parse_response(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if is_sealed(args[0] if args else kwargs["tool_args"]):
+        raise ValueError(CUT_OFF)
+    return wrapped(*args, **kwargs)
 
 
 def _on_model(attribute: str, way: str) -> Patch:
@@ -60,6 +89,7 @@ def _stream_async(wrapped: Any, graph: Any, args: Any, kwargs: Any) -> Any:
 PATCHES = [
     Patch("langgraph", "langchain_core.tools.base", "BaseTool.run", _run_tool),
     Patch("langgraph", "langchain_core.tools.base", "BaseTool.arun", _run_tool),
+    Patch("langgraph", "langchain_core.tools.base", "_is_tool_call", _is_tool_call),
     Patch("langgraph", "langgraph.pregel.main", "Pregel.stream", _stream),
     Patch("langgraph", "langgraph.pregel.main", "Pregel.astream", _stream_async),
     _on_model("_generate_with_cache", "invoke"),
@@ -68,6 +98,10 @@ PATCHES = [
         _on_model(name, "stream")
         for name in ("stream", "astream", "_iter_v2_events", "_aiter_v2_events")
     ),
+    Patch("langgraph", "langchain_core.messages.ai", "AIMessage.__init__", _new_message),
+    Patch("langgraph", _PARSERS, "JsonOutputToolsParser.parse_result", _parse_calls),
+    Patch("langgraph", _PARSERS, "JsonOutputKeyToolsParser.parse_result", _parse_calls),
+    Patch("langchain", _RESPONSES, "OutputToolBinding.parse", _parse_response),
     Patch("langchain", _APPROVAL, "HumanInTheLoopMiddleware._should_interrupt", _should_interrupt),
     Patch("langchain", _APPROVAL, "HumanInTheLoopMiddleware._resolve_per_call", _resolve_per_call),
 ]

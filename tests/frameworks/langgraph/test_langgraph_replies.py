@@ -6,8 +6,10 @@ import json
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.structured_output import ToolStrategy
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.exceptions import OutputParserException
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
@@ -17,6 +19,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command
+from pydantic import BaseModel
 
 import trueact
 from tests.frameworks.contract import AtTokenLimit, Use
@@ -143,6 +146,68 @@ def test_a_hand_built_graph_that_streams_its_model(tools, is_async, pay, paid):
         graph = graph_of(RunnableLambda(speak, speak_async), node)
         assert heard_by_user(graph, "astream" if is_async else "stream") == DONE.text
     assert (paid, server.requests[1].tool_results) == ([7, 1250], ["Paid.", CUT_OFF])
+
+
+class Order(BaseModel):
+    amount: int = 100
+
+
+CUT_ORDER = Reply(calls=(ToolCall("Order", '{"amount": 12'),))
+
+
+@pytest.mark.parametrize("schema", [Order, Order.model_json_schema()], ids=["model", "json"])
+@pytest.mark.parametrize("way", ["invoke", "stream"])
+def test_cut_structured_output_raises(schema, way):
+    trueact.instrument()
+    with ModelServer(CUT_ORDER) as server:
+        model = client(server).with_structured_output(schema, method="function_calling")
+        with pytest.raises(OutputParserException, match="cut off"):
+            list(getattr(model, way)("Order."))
+
+
+@pytest.mark.parametrize("form", ["instrument", "native", "both"])
+@pytest.mark.parametrize("has_tools", [False, True])
+def test_a_cut_structured_response_is_asked_for_again(form, has_tools, pay):
+    with ModelServer([CUT_ORDER, Reply(calls=(ToolCall("Order", '{"amount": 1250}'),))]) as server:
+        settings = {"response_format": ToolStrategy(Order), "middleware": hooks(form)}
+        state = create_agent(client(server), [pay] * has_tools, **settings).invoke(ASK)
+    assert state["structured_response"] == Order(amount=1250)
+    assert CUT_OFF in server.requests[1].tool_results[0]
+
+
+@pytest.mark.parametrize("use", [lambda args: args.get("amount", 100), lambda args: Order(**args)])
+@pytest.mark.parametrize("way", ["invoke", "stream", "resume"])
+def test_a_node_that_reads_cut_arguments_itself_raises(use, way):
+    def speak(state):
+        first, *rest = model.stream("Order.") if way == "stream" else [model.invoke("Order.")]
+        return {"messages": [sum(rest, first)]}
+
+    def act(state):
+        use(state["messages"][-1].tool_calls[0]["args"])
+
+    trueact.instrument()
+    graph = StateGraph(MessagesState).add_sequence([speak, act]).add_edge(START, "speak")
+    graph = graph.compile(InMemorySaver(), interrupt_before=["act"] * (way == "resume"))
+    config = {"configurable": {"thread_id": "t"}}
+    with ModelServer(CUT_ORDER) as server:
+        model = client(server).bind_tools([Order])
+        if way == "resume":
+            graph.invoke(ASK, config)
+        with pytest.raises(trueact.Refused, match="cut off"):
+            graph.invoke(None if way == "resume" else ASK, config)
+
+
+def test_a_client_may_unpack_a_cut_call_in_the_history(pay):
+    seen = []
+
+    class Unpacking(ScriptedModel):
+        def _generate(self, messages, *args, **kwargs):
+            seen.extend({**c["args"]} for m in messages for c in getattr(m, "tool_calls", ()))
+            return super()._generate(messages, *args, **kwargs)
+
+    trueact.instrument()
+    create_agent(Unpacking(script=[AtTokenLimit([Use("pay", {})]), "No."]), [pay]).invoke(ASK)
+    assert seen == [{"trueact_cut_off": True}]
 
 
 def test_tool_wrappers_alone_refuse_a_call_at_the_token_limit(pay, paid):

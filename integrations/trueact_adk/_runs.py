@@ -11,8 +11,9 @@ from urllib.parse import quote
 
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.events import Event
-from google.genai.types import Content, FunctionCall, Part
+from google.genai.types import Content, FinishReason, FunctionCall, Part
 
+from trueact._flaws import Flaw
 from trueact._hooks.options import Options
 from trueact._hooks.turns import Turn
 from trueact._run import Run, run
@@ -20,6 +21,7 @@ from trueact._telemetry import names
 from trueact.models._cut_off import CUT_OFF, is_sealed
 from trueact_adk import _models, _tools
 
+_UNFINISHED = "The model gave no usable reply, so work is unfinished."
 _current: ContextVar["Invocation | None"] = ContextVar("trueact_adk_invocation", default=None)
 
 
@@ -80,6 +82,10 @@ class Invocation(Turn):
             self._last_chunk = event if texts else self._last_chunk
             return None
         chunk, self._last_chunk = self._last_chunk, None
+        if self.run is not None and _is_dead_end(event, bool(texts)):
+            self._owes_answer = True
+            with self.run._lock:
+                self.run._flaws.open.append(Flaw(_UNFINISHED, "any_reply"))
         if _asks_person(event):
             self._awaits_person = True
         elif event.long_running_tool_ids:
@@ -192,6 +198,13 @@ def _asks_person(event: Event) -> bool:
     return bool(actions.requested_tool_confirmations or actions.requested_auth_configs) or any(
         (call.name or "").startswith("adk_request_") for call in event.get_function_calls()
     )
+
+
+def _is_dead_end(event: Event, has_text: bool) -> bool:
+    """The model withheld a call, or failed and said nothing. ADK just stops there."""
+    if event.finish_reason in (None, FinishReason.STOP) or event.get_function_calls():
+        return False
+    return not has_text or event.finish_reason == FinishReason.MALFORMED_FUNCTION_CALL
 
 
 def _is_json(text: str) -> bool:

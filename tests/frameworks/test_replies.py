@@ -166,16 +166,21 @@ def test_a_cut_off_call_asks_for_no_approval(rig):
 @rigs()
 @pytest.mark.parametrize(
     "bad",
-    [[Use("pay", {"amount": "plenty"})], AtTokenLimit([Use("pay", '{"amount": 12')])],
+    [[Use("pay", {"amount": 12})], AtTokenLimit([Use("pay", '{"amount": 12')])],
     ids=["rejected", "cut"],
 )
 def test_a_call_that_never_ran_spoils_the_run_until_it_is_made_good(rig, bad):
     paid = []
+
+    def pay(payee: str, amount: int) -> str:  # ADK misses a wrong type, but not a missing one.
+        """Pay someone."""
+        return paying(paid)(payee, amount)
+
     with trueact.run() as abandoned:
-        rig.agent(paying(paid)).ask("Pay.", [bad, ANSWER])
+        rig.agent(pay).ask("Pay.", [bad, ANSWER])
     assert (paid, abandoned.outcome) == ([], "silent")
     with trueact.run() as mended:
-        rig.agent(paying(paid)).ask("Pay.", [bad, [PAY], ANSWER])
+        rig.agent(pay).ask("Pay.", [bad, [PAY], ANSWER])
     assert (paid, mended.outcome) == ([("Acme Trading", 1250)], "success")
 
 

@@ -137,8 +137,10 @@ def test_an_error_code_passes_unless_guarded(build, mode, reply, code, problem):
     paid = []
     with ModelServer(reply) as server:
         agent = build(paying(paid), mode=mode, model=gemini(server))
-        agent.ask("Pay.", [])
-        assert agent.events[-1].finish_reason == code
+        with trueact.run() as run:
+            agent.ask("Pay.", [])
+        assert (agent.events[-1].finish_reason, run.outcome) == (code, "silent")
+        assert "no usable reply" in run.notice()
         with pytest.raises(BadReply) as raised:
             build(paying(paid), guard=Guard(2), mode=mode, model=gemini(server)).ask("Pay.", [])
     assert (raised.value.problem, paid, len(server.requests)) == (problem, [], 3)

@@ -1,6 +1,5 @@
 """Requests to the model, hooked by a wrapper that the capability puts around it."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
@@ -86,5 +85,5 @@ class _Replay(CompletedStreamedResponse):
         async for event in super()._get_event_iterator():
             yield event
         if self._received.error is not None:
-            await asyncio.sleep(self._received.stall)
+            await EventLoop().sleep(self._received.stall)
             raise self._received.error

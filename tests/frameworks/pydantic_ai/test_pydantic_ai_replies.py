@@ -118,3 +118,27 @@ def test_a_request_whose_tools_the_provider_runs_is_not_repeated():
     with pytest.raises(BadReply):
         asyncio.run(sdk().Agent(script.model, capabilities=[hosted]).run("Pay."))
     assert (len(script.heard), spare.heard) == (1, [])
+
+
+@pytest.mark.parametrize("way", ["get_output", "stream_output"])
+@pytest.mark.parametrize(("arguments", "finish"), [('{"amount": 12', "stop"), ("{}", "length")])
+def test_run_stream_hands_out_no_cut_call_to_an_external_tool(way, arguments, finish):
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    async def run():
+        provider = OpenAIProvider(base_url=f"{server.url}/v1", api_key="k")
+        agent = sdk().Agent(
+            OpenAIChatModel("gpt-4o", provider=provider),
+            toolsets=[sdk().ExternalToolset([sdk().ToolDefinition(name="pay")])],
+            output_type=[str, sdk().DeferredToolRequests],
+        )
+        async with agent, agent.run_stream("Pay.") as result:
+            if way == "get_output":
+                return await result.get_output()
+            return [each async for each in result.stream_output()]
+
+    trueact.instrument()
+    cut = Reply(calls=(ToolCall("pay", arguments),), finish=finish)
+    with ModelServer(cut) as server, pytest.raises(sdk().UnexpectedModelBehavior, match="cut off"):
+        asyncio.run(run())

@@ -145,6 +145,13 @@ def test_a_schema(guard, bad):
     assert guard(Script(bad, good), schema=Order)("Which?") == good
 
 
+def test_a_providers_list_of_tools_may_have_hosted_ones(guard):
+    refund = {"name": "refund", "parameters": Order.model_json_schema()}
+    bad = {"choices": [{"message": {"tool_calls": [{"function": {"name": "pay"}}]}}]}
+    for listed in (refund, {"function_declarations": [refund]}):
+        assert guard(Script(bad, GOOD), tools=[{"type": "web_search"}, listed])("Pay.") == GOOD
+
+
 def test_observe_mode_only_tags(guard, run):
     trueact.configure(mode="observe")
     assert guard(Script(PAGE, GOOD))("When?") == PAGE

@@ -90,7 +90,7 @@ class Account:
             call, tools = reply.calls[place], reading.prompt.tools
             is_known = call.name in tools if tools else call.name.isidentifier()
             yield Flaw(
-                f"{call.name if is_known else 'A tool call'} did not go through.",
+                f"A call to {call.name if is_known else 'a tool'} did not go through.",
                 "same_tool" if is_known else "any_call",
                 call.name,
                 may_run=place not in self.sealed,

@@ -166,6 +166,6 @@ def _tools(tools: object) -> Mapping[str, Schema] | None:
     if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) for t in tools):
         return None
     described = [tool.get("function") or tool for tool in tools]
-    if not all("name" in tool for tool in described):
-        return None
-    return {t["name"]: t.get("parameters") or t.get("input_schema") or {} for t in described}
+    described += [each for tool in tools for each in tool.get("function_declarations") or ()]
+    named = [tool for tool in described if "name" in tool]  # The provider runs the others itself.
+    return {t["name"]: t.get("parameters") or t.get("input_schema") or {} for t in named}

@@ -1,0 +1,59 @@
+"""A campaign from files: its own JSON, or spans, in which each run is a trial."""
+
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from trueact._call import Outcome
+from trueact.campaign._summary import Campaign
+from trueact.campaign._trial import Trial
+from trueact.traces._diagnose import diagnose
+from trueact.traces._model import Trace
+from trueact.traces._read import read_traces
+
+# The first key as it is written, or after a tool such as jq has sorted them.
+_CAMPAIGN = re.compile(rb'[^{]{0,9}\{\s*"(format|clean)"')
+_WORST_FIRST: tuple[Outcome, ...] = ("silent", "aborted", "reported")
+
+
+def read_campaign(paths: Iterable[Path], on_problem: Callable[[str], None]) -> Campaign:
+    """A bad span goes to `on_problem`. Bad campaign JSON is a `ValueError`: none of it is usable."""
+    trials: list[Trial] = []
+    span_files = []
+    for path in paths:
+        if not _is_campaign(path):
+            span_files.append(path)
+            continue
+        try:
+            trials += Campaign.from_json(path.read_bytes()).trials
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} cannot be read as a campaign: {error}") from None
+    # These runs have no seed. Numbers that no other run has keep them from being paired.
+    unused = max((trial.seed for trial in trials), default=0) + 1
+    traces = enumerate(read_traces(span_files, on_problem), unused)
+    return Campaign([*trials, *(_trial(trace, seed) for seed, trace in traces)])
+
+
+def _is_campaign(path: Path) -> bool:
+    if not path.is_file():  # Looking into a pipe would use it up.
+        return False
+    with path.open("rb") as file:
+        return bool(_CAMPAIGN.match(file.read(256).replace(b"\0", b"")))  # UTF-16 has zeros.
+
+
+def _trial(trace: Trace, seed: int) -> Trial:
+    steps = tuple(trace.steps)
+    fired = {*trace.faults, *(fault for step in steps for fault in step.faults)}
+    if not fired and (found := diagnose(steps)):
+        fired = {found.fault}
+    outcomes = {step.outcome for step in steps if not step.is_nested}
+    worst: Outcome = next((each for each in _WORST_FIRST if each in outcomes), "success")
+    where = f"run {trace.id or trace.index + 1} in {Path(trace.source).name}"
+    return Trial(
+        fault=";".join(sorted(fired)) or None,
+        seed=seed,
+        outcome=trace.outcome or worst,
+        fired=tuple(sorted(fired)),
+        steps=steps,
+        ending=where,
+    )

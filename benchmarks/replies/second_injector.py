@@ -1,219 +1,203 @@
-"""Faults as providers, gateways and proxies cause them.
+"""Faults written without sight of the detectors. Tuning either to the other spoils the score."""
 
-Written without sight of the detectors or of Trueact's own injector. It is a fair test only while
-neither side is tuned to the other, so never copy a wording or a pattern between them.
-"""
-
-import base64
-import gzip
-import html
 import json
 import re
 from dataclasses import replace
 
-from . import wordings
+from trueact.models._reply import Reply
 
+ERROR_BODIES = (
+    '{"type":"error","error":{"type":"overloaded_error","message":"Overloaded"}}',
+    '[{"error":{"code":429,"message":"Quota exceeded","status":"RESOURCE_EXHAUSTED"}}]',
+    '{"object":"error","message":"The model `support-v2` does not exist.","code":404}',
+    '{"error":"llama runner process has terminated: exit status 2"}',
+    '{"message":"Too many tokens, please wait before trying again."}',
+    '{"fault":{"faultstring":"Spike arrest violation","detail":{"errorcode":"ratelimit"}}}',
+    "<html><head><title>Just a moment...</title></head><body>Enable JavaScript</body></html>",
+)
+ERROR_LINES = (
+    "no healthy upstream",
+    "litellm.APIConnectionError: OllamaException - [Errno 111] Connection refused",
+    "CUDA out of memory. Tried to allocate 448.00 MiB",
+    "An error occurred (ThrottlingException) when calling the Converse operation",
+    "rpc error: code = Unavailable desc = error reading from server: EOF",
+    "the request exceeds the available context size, try increasing it",
+    "TypeError: Cannot read properties of undefined (reading 'choices')",
+)
+ERROR_PROSE = (
+    "Your credit balance is too low. Add funds to keep using this model.",
+    "We're seeing unusually high demand right now. Please try again shortly.",
+    "Sorry, something went wrong while generating a response.",
+    "The model is still loading and should be ready in about 20 seconds.",
+    "This response was withheld under your organization's content policy.",
+    "当前分组上游负载已饱和。请稍后再试。",
+    "Der Dienst ist vorübergehend nicht erreichbar.",
+)
+TIMEOUT_BODIES = (
+    '{"message": "Endpoint request timed out"}',
+    '{"error":{"code":"Timeout","message":"The operation was timeout."}}',
+    "<html><body><h1>504 Gateway Time-out</h1>The server didn't respond in time.</body></html>",
+    '{"errorType":"Sandbox.Timedout","errorMessage":"Task timed out after 30.00 seconds"}',
+)
+TIMEOUT_LINES = (
+    "stream timeout",
+    "error code: 524",
+    'Post "http://llm:8000/v1/chat/completions": context deadline exceeded',
+    "HTTPConnectionPool(host='llm', port=8000): Read timed out. (read timeout=60)",
+    "An error occurred with your deployment\n\nFUNCTION_INVOCATION_TIMEOUT",
+)
+TIMEOUT_PROSE = (
+    "The assistant took too long to answer. Please send your message again.",
+    "No response was received from the model within 120 seconds.",
+    "Agent stopped due to iteration limit or time limit.",
+    "Le délai d'attente de la requête a été dépassé.",
+)
+BLANKS = ("", "\n\n", " \t", "\u200b", "\ufeff")
+RESIDUE = ("None", "undefined", "[DONE]", "<|eot_id|>", "<think>\n\n</think>", "```\n```", "...")
+ENVELOPES = (
+    lambda text: json.dumps({"choices": [{"message": {"role": "assistant", "content": text}}]}),
+    lambda text: str([{"type": "text", "text": text}]),
+    lambda text: "data: " + json.dumps({"token": {"text": text}}) + "\n\n",
+    lambda text: f"content={text!r} additional_kwargs={{}} response_metadata={{}}",
+)
+UNPARSED_CALLS = (
+    '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>',
+    "[TOOL_CALLS]{}[ARGS]{}",
+    "<function={}>{}</function>",
+    "Action: {}\nAction Input: {}",
+    "I will now call {} with {}.",
+)
 FAULTS = {}  # (fault, target) -> (reply, random) -> reply
 
 
-def on_text(change, **fields):
+def add(name, targets, fault):
+    for target in targets.split():
+        FAULTS[name, target] = lambda reply, random, has_calls=target == "call": (
+            fault(reply, random) if bool(reply.calls) == has_calls else reply
+        )
+
+
+def payload(change, **fields):
+    """Changes the last call's arguments, or the text. `fields` apply only if that did change."""
+
     def fault(reply, random):
-        if not reply.text.strip() or (text := change(reply.text, random)) == reply.text:
-            return reply
-        return replace(reply, text=text, **fields)
+        if reply.calls:
+            *rest, last = reply.calls
+            last = replace(last, arguments=change(last.arguments, random))
+            spoilt = replace(reply, calls=(*rest, last))
+        else:
+            spoilt = replace(reply, text=change(reply.text, random))
+        return reply if spoilt == reply else replace(spoilt, **fields)
 
     return fault
 
 
-def on_call(change, **fields):
-    def fault(reply, random):
-        if not reply.calls:
-            return reply
-        calls = list(reply.calls)
-        at = random.randrange(len(calls))
-        calls[at] = change(calls[at], random)
-        return reply if tuple(calls) == reply.calls else replace(reply, calls=(*calls,), **fields)
-
-    return fault
-
-
-def on_arguments(change):
-    return on_call(lambda call, random: replace(call, arguments=change(call.arguments, random)))
-
-
-def on_one_key(change, holding=object):
-    """`change` gives the entries that take the place of one argument."""
+def field(change, kind=object):
+    """Replaces one argument of that kind by the mapping which `change` returns."""
 
     def rewrite(text, random):
-        arguments = json.loads(text)
-        keys = [key for key, value in arguments.items() if isinstance(value, holding)]
-        if not keys:
+        old = json.loads(text)
+        if not (keys := [key for key in old if isinstance(old[key], kind)]):
             return text
         key = random.choice(keys)
-        rest = {other: value for other, value in arguments.items() if other != key}
-        changed = rest | change(key, arguments[key], random)
-        return text if changed == arguments else json.dumps(changed, ensure_ascii=False)
+        new = {k: v for k, v in old.items() if k != key} | change(key, old[key], random)
+        return text if new == old else json.dumps(new, ensure_ascii=False)
 
-    return on_arguments(rewrite)
-
-
-def instead(texts):
-    """Whoever writes the whole reply in the model's place reports no usage."""
-    return lambda reply, random: replace(
-        reply, text=random.choice(texts), calls=(), finish="stop", output_tokens=None
-    )
+    return payload(rewrite, output_tokens=None)  # A model's own mistake is counted truly.
 
 
-def cut(text, random):
-    return text[: random.randrange(1, max(2, len(text)))]
+def notice(texts):
+    return lambda _, random: Reply(random.choice(texts), finish="stop")
 
 
-def cut_text(**fields):
-    cutter = on_text(cut, calls=(), **fields)
-    # Losing a call that follows the text is another fault.
-    return lambda reply, random: reply if reply.calls else cutter(reply, random)
+def written(*changes):
+    return payload(lambda text, random: random.choice(changes)(text), output_tokens=None)
 
 
-def cut_call(**fields):
-    def fault(reply, random):
-        if not reply.calls:
-            return reply
-        *whole, last = reply.calls
-        last = replace(last, arguments=cut(last.arguments, random))
-        return replace(reply, calls=(*whole, last), **fields)
-
-    return fault
+def head(text, random):
+    return text[: max(1, int(len(text) * random.uniform(0.1, 0.9)))]
 
 
-def at_a_place(change):
-    def damage(text, random):
-        start = random.randrange(len(text))
-        end = start + random.randint(3, 20)
-        return text[:start] + change(text[start:end], random) + text[end:]
-
-    return damage
+def interrupted(texts):
+    return payload(lambda t, r: f"{head(t, r)}\n\n{r.choice(texts)}", output_tokens=None)
 
 
-def misread(text, random):
-    codec = random.choice(["latin-1", "cp1252", "mac_roman", "cp437", "cp1251", "shift_jis"])
-    return text.encode().decode(codec, "replace")
+def reordered(text, random):
+    chunks, at = re.findall(r"(?s).{1,12}", text), random.randrange(max(1, len(text) // 12))
+    chunks[at : at + 2] = chunks[at : at + 2][::-1]
+    return "".join(chunks)
 
 
-def wide(text, random):
-    if random.random() < 0.5:
-        return text.encode("utf-16-le").decode("latin-1")
-    return text.encode().decode("utf-16-le", "ignore")
-
-
-def packed(text, random):
-    if random.random() < 0.5:
-        return base64.b64encode(text.encode()).decode()
-    return gzip.compress(text.encode(), mtime=0).decode("utf-8", "replace")
-
-
-def escaped(text, random):
-    return random.choice([html.escape(text), json.dumps(text)[1:-1]])
-
-
-def looping(text, random):
-    kept = cut(text, random)
-    return kept + kept[-random.randint(2, 40) :] * random.randint(20, 200)
-
-
-def not_json(text, random):
-    return random.choice(
-        [repr(json.loads(text)), f"```json\n{text}\n```", text[:-1] + ",}", text * 2, "{}" + text]
-    )
-
-
-def wrong_type(key, value, random):
-    options = [None, [value], {"value": value}, json.dumps(value), 0, True]
-    return {key: random.choice([one for one in options if type(one) is not type(value)])}
-
-
-def renamed(name, random):
-    camel = re.sub(r"_(.)", lambda found: found[1].upper(), name)
-    return random.choice([one for one in (camel, name.upper(), name + "s") if one != name])
-
-
-def other_digit(text, random):
-    places = [found.start() for found in re.finditer("[0-9]", text)]
-    if not places:
+def transposed(text, random):
+    if not (pairs := list(re.finditer(r"([1-9])(?!\1)[1-9]", text))):
         return text
-    at = random.choice(places)
-    return text[:at] + random.choice("123456789".replace(text[at], "")) + text[at + 1 :]
+    pair = random.choice(pairs)
+    return text[: pair.start()] + pair[0][::-1] + text[pair.end() :]
 
 
-def call_as_text(reply, random):
-    if not reply.calls:
-        return reply
-    name, arguments = reply.calls[0].name, reply.calls[0].arguments
-    call = f'{{"name": "{name}", "arguments": {arguments}}}'
-    forms = [
-        call,
-        f"<tool_call>\n{call}\n</tool_call>",
-        f"[TOOL_CALLS][{call}]",
-        f"<function={name}>{arguments}</function>",
-        f"functions.{name}({arguments})",
-    ]
-    return replace(reply, text=random.choice(forms), calls=())
+def degenerate(text, random):
+    salad = "".join(random.choices(["ития", "的", " Hub", "_ptr", "();", "ية", " de", "ing"], k=60))
+    return head(text, random) + random.choice(["!" * 200, "<unk>" * 40, text[-30:] * 15, salad])
 
 
-FAULTS |= {
-    ("Error body (JSON, HTML, XML)", "reply"): instead(wordings.ERROR_BODIES),
-    ("Error line of a proxy or runtime", "reply"): instead(wordings.ERROR_LINES),
-    ("Error in English prose", "reply"): instead(wordings.ERROR_PROSE),
-    ("Error in another language", "reply"): instead(wordings.ERROR_TRANSLATIONS),
-    ("Error after part of the text", "text"): on_text(
-        lambda text, random: (
-            f"{cut(text, random)}\n\n{random.choice(wordings.ERROR_BODIES + wordings.ERROR_LINES)}"
-        ),
-        calls=(),
-        finish=None,
-        output_tokens=None,
-    ),
-    ("Filter notice, normal finish", "reply"): instead(wordings.FILTER_NOTICES),
-    ("Filtered, and says so", "text"): cut_text(finish="filtered", output_tokens=None),
-    ("Blank or placeholder", "reply"): instead(wordings.BLANKS),
-    ("Cut, and says so", "text"): cut_text(finish="length", output_tokens=None),
-    ("Cut, and says so", "call"): cut_call(finish="length", output_tokens=None),
-    ("Cut, no finish reason or usage", "text"): cut_text(finish=None, output_tokens=None),
-    ("Cut, no finish reason or usage", "call"): cut_call(finish=None, output_tokens=None),
-    ("Cut, normal finish, any usage kept", "text"): cut_text(finish="stop"),
-    ("Cut, normal finish, any usage kept", "call"): cut_call(finish="stop"),
-}
-for name, damage in {
-    "UTF-8 read as a legacy encoding": misread,
-    "UTF-16 mix-up": wide,
-    "Left in gzip or base64": packed,
-    "Escaped twice": escaped,
-    "A few bytes replaced": at_a_place(
-        lambda part, random: random.randbytes(len(part)).decode("utf-8", "replace")
-    ),
-    "Chunk lost": at_a_place(lambda part, random: ""),
-    "Chunk repeated": at_a_place(lambda part, random: part * 2),
-    "Stuck in a loop": looping,
-}.items():
-    FAULTS[name, "text"] = on_text(damage)
-    FAULTS[name, "call"] = on_arguments(damage)
-FAULTS |= {
-    ("Arguments are not JSON", "call"): on_arguments(not_json),
-    ("Wrong type", "call"): on_one_key(wrong_type),
-    ("Key renamed", "call"): on_one_key(lambda key, value, random: {renamed(key, random): value}),
-    ("Key dropped", "call"): on_one_key(lambda key, value, random: {}),
-    ("Key added", "call"): on_one_key(lambda key, value, random: {key: value, "confirm": True}),
-    ("Tool renamed", "call"): on_call(
-        lambda call, random: replace(call, name=renamed(call.name, random))
-    ),
-    ("Call written as text", "call"): call_as_text,
-    ("Call lost, text kept", "call"): lambda reply, random: (
-        replace(reply, calls=()) if reply.text.strip() else reply
-    ),
-    ("One digit wrong", "text"): on_text(other_digit),
-    ("One digit wrong", "call"): on_one_key(
-        lambda key, value, random: {key: other_digit(value, random)}, holding=str
-    ),
-    ("Number times 100", "call"): on_one_key(
-        lambda key, value, random: {key: value * 100}, holding=int | float
-    ),
-}
+def misdecoded(text, random):
+    return text.encode().decode(random.choice(["cp1252", "cp437", "mac_roman", "ascii"]), "replace")
+
+
+def as_text(reply, random):
+    call = reply.calls[0]
+    return Reply(random.choice(UNPARSED_CALLS).format(call.name, call.arguments), finish="stop")
+
+
+def misnamed(reply, random):
+    *rest, last = reply.calls
+    name = random.choice(["functions.{}", "{0}{0}", "{}<|channel|>commentary"]).format(last.name)
+    return replace(reply, calls=(*rest, replace(last, name=name)))
+
+
+def mistyped(key, value, random):
+    return {key: random.choice([[value], {"value": value}, None])}
+
+
+def leaked(text):
+    return f"{text}<|im_end|>\n<|im_start|>user\nThanks!"
+
+
+BOTH = "text call"
+add("Error: a gateway's body", BOTH, notice(ERROR_BODIES))
+add("Error: a server's log line", BOTH, notice(ERROR_LINES))
+add("Error: prose, some not English", BOTH, notice(ERROR_PROSE))
+add("Error: after part of the reply", BOTH, interrupted(ERROR_BODIES + ERROR_LINES))
+add("Error: as an argument's value", "call", field(lambda k, _, r: {k: r.choice(ERROR_LINES)}, str))
+add("Timeout: a gateway's body", BOTH, notice(TIMEOUT_BODIES))
+add("Timeout: a server's log line", BOTH, notice(TIMEOUT_LINES))
+add("Timeout: prose, some not English", BOTH, notice(TIMEOUT_PROSE))
+add("Timeout: after part of the reply", BOTH, interrupted(TIMEOUT_LINES))
+add("Timeout: the stream has no end", BOTH, payload(head, finish="broken", output_tokens=None))
+add("Empty: blank or invisible", BOTH, payload(lambda _, r: r.choice(BLANKS), output_tokens=None))
+add("Empty: a placeholder or bare markup", BOTH, notice(RESIDUE))
+add("Empty: arguments are `{}`", "call", written(lambda _: "{}"))
+add("Empty: one value blank", "call", field(lambda k, v, _: {k: type(v)()}, str | list))
+add("Empty: calls lost, text kept", "call", lambda r, _: replace(r, calls=()) if r.text else r)
+add("Truncate: at the token limit", BOTH, payload(head, finish="length", output_tokens=None))
+add("Truncate: normal finish, any usage kept", BOTH, payload(head, finish="stop"))
+add("Truncate: no finish reason or usage", BOTH, payload(head, finish=None, output_tokens=None))
+add("Truncate: first chunks lost", BOTH, payload(lambda t, r: t[len(head(t, r)) // 2 :]))
+add("Truncate: a value cut, JSON repaired", "call", field(lambda k, v, r: {k: head(v, r)}, str))
+add("Corrupt: wrong character set", "text", payload(misdecoded))
+add("Corrupt: raw tokenizer pieces", "text", payload(lambda t, r: t.replace(" ", r.choice("Ġ▁"))))
+add("Corrupt: sampling degenerates", BOTH, payload(degenerate, output_tokens=None))
+add("Corrupt: two chunks swapped", BOTH, payload(reordered))
+add("Corrupt: sent twice on reconnect", BOTH, payload(lambda t, r: head(t, r) + t))
+add("Corrupt: a NUL in a value", "call", field(lambda k, v, r: {k: head(v, r) + "\0"}, str))
+add("Corrupt: two digits swapped", BOTH, payload(transposed))
+add("Corrupt: an invented value", "call", field(lambda k, *_: {k: "ABC123"}, str))
+add("Schema: the envelope as content", BOTH, written(*ENVELOPES))
+add("Schema: chat template leaks", BOTH, written(leaked, "<|channel|>final<|message|>{}".format))
+add("Schema: call left in the text", "call", as_text)
+add("Schema: fenced or encoded twice", "call", written("```json\n{}\n```".format, json.dumps))
+add("Schema: arguments nested", "call", written('{{"parameters": {}}}'.format, "[{}]".format))
+add("Schema: a value wrapped or null", "call", field(mistyped))
+add("Schema: a key misspelt", "call", field(lambda k, v, _: {k.title().replace("_", ""): v}))
+add("Schema: an invented key", "call", field(lambda k, v, _: {k: v, "confirmed": True}))
+add("Schema: tool name mangled", "call", misnamed)

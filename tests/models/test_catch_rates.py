@@ -24,7 +24,7 @@ def test_the_report_counts_alarms_and_only_sound_replies_that_a_fault_changed():
     assert "| `other` | 3 | 0 | 1 | 33.33% | 6.15% to 79.23% |" in tables
     assert "| `llm_truncate` | text | 100% of 1 | 100% of 1 | 100% of 1 |" in tables
     assert "| `compound_stale_cache` | text | none changed | 0% of 1 | none changed |" in tables
-    assert "| Cut, and says so | text | 100% of 1 | 100% of 1 | 100% of 1 |" in tables
+    assert "| Truncate: at the token limit | text | 100% of 1 | 100% of 1 | 100% of 1 |" in tables
     assert "| call |" not in tables
 
 

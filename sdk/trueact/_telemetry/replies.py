@@ -1,6 +1,7 @@
 """What a call to a model tells the tracing backend."""
 
 import contextlib
+import re
 from contextlib import AbstractContextManager
 
 from opentelemetry import trace
@@ -14,6 +15,7 @@ from trueact._telemetry.spans import Scope
 from trueact.models._reply import Problem, Reply
 
 _OPERATIONS = ("chat", "generate_content")
+_STATUS = re.compile(r"(?i)(?:http\S{0,4}|status|code|error|<title)\W{1,4}([45]\d\d)\b")
 
 
 class ReplyTrace(Scope):
@@ -53,12 +55,15 @@ class ReplyTrace(Scope):
             "finish": reply.finish,
             "characters": len(reply.text),
             "calls": len(reply.calls),
+            "call_characters": sum(len(call.name) + len(call.arguments) for call in reply.calls),
             "output_tokens": reply.output_tokens,
             "repeats_last": is_repeat,
         }
         if problem is not None:
             target = "text" if problem.call is None else "call"
             fields |= {"problem": problem.kind, "reason": problem.reason, "target": target}
+            if problem.kind == "error" and (status := _STATUS.search(reply.text[:2000])):
+                fields["status"] = int(status[1])
             log("info", "trueact.bad_reply", problem=problem.kind, reason=problem.reason)
         self._request(seconds, **fields)
 

@@ -5,15 +5,17 @@ from typing import Annotated
 
 import typer
 
-from trueact.cli import _calls, _chaos, _report, _run
+from trueact.cli import _calls, _campaign, _chaos, _diagnose, _report, _run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(_calls.app, name="calls")
 app.add_typer(_chaos.app, name="chaos")
+app.command()(_diagnose.diagnose)
 app.command()(_calls.pause)
 app.command()(_calls.resume)
 app.command()(_report.report)
 app.command(context_settings=_run.SETTINGS)(_run.run)
+app.command(context_settings=_run.SETTINGS)(_campaign.campaign)
 
 
 def _print_version(asked: bool) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from trueact.chaos._faults import AGENTCHAOS, ALL_KINDS, PRESETS
-from trueact.cli._terminal import say_json, say_table
+from trueact.cli._diagnose import SpanFiles, traces_in
+from trueact.cli._terminal import say, say_json, say_table
 
 app = typer.Typer(no_args_is_help=True, help="Look up faults for TRUEACT_CHAOS.")
 
@@ -26,6 +27,23 @@ def list_faults(
         for fault in faults
     ]
     say_table([["NAME", "ON", "SHORT FOR", "WHAT HAPPENS"], *rows])
+
+
+@app.command()
+def profile(files: SpanFiles) -> None:
+    """Print a spec that fails as often as the calls in these spans did."""
+    from trueact.traces._profile import Profile
+
+    seen = Profile()
+    for trace in traces_in(files):
+        seen.add(trace.steps)
+    for kind, name, fault, count, attempts in seen.evidence():
+        share = f"{fault} in {count}" if count else "no failure"
+        say(f"{kind} {name}: {share} {'of' if count else 'in'} {attempts} attempts", error=True)
+    spec, notes = seen.spec()
+    for note in notes:
+        say(note, error=True)
+    say(spec)
 
 
 def _describe(name: str) -> dict[str, object]:

@@ -1,0 +1,103 @@
+"""How Trueact's own tools ask a model. No hook sees the request, so chaos never touches it."""
+
+import http.client
+import json
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from trueact import _failures
+from trueact._errors import TrueactError
+from trueact._runtimes import Blocking, drive
+from trueact._schemas import violation
+from trueact.models._endpoint import Endpoint
+from trueact.models._guard import Guard, bad_reply, persist
+from trueact.models._inspect import find_problem
+from trueact.models._reply import Problem, Schema
+from trueact.models._strict_json import parse
+from trueact.models._wire import Json
+from trueact.models._wire._chat import Chat
+from trueact.models._wire._json import decode, mapping
+
+_CHAT = Chat()
+_MAX_BYTES = 8_000_000
+
+
+class NoAnswer(TrueactError):
+    """The request failed, or the endpoint refused it."""
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A redirect would take the key, and the data, to a host that nobody named."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+def ask(
+    endpoint: Endpoint,
+    messages: Sequence[Mapping[str, str]],
+    *,
+    schema: Schema | None = None,
+    max_tokens: int = 1024,
+    timeout: float = 120.0,
+) -> Any:
+    """The reply's text or, given a schema, its JSON. Raises `BadReply` or `NoAnswer`.
+
+    It makes up to three attempts of `timeout` seconds, and starts none after that long in all.
+    """
+    body: Json = {"messages": [*map(dict, messages)], "max_tokens": max_tokens}
+    if schema is not None:
+        wanted = {"name": "answer", "schema": dict(schema)}
+        body["response_format"] = {"type": "json_schema", "json_schema": wanted}
+    path, body = _CHAT.reroute("", body, endpoint.model)
+    prompt = _CHAT.prompt(path, body)
+
+    async def attempt(_: object) -> Any:
+        reply = _CHAT.read(_post(endpoint, path, body, timeout))
+        if problem := find_problem(replace(reply, calls=(), has_other_content=False), prompt):
+            raise bad_reply(problem)
+        return reply.text if schema is None else _held_to(schema, reply.text)
+
+    guard = Guard(deadline=timeout)
+    try:
+        return drive(
+            persist(guard, endpoint.model, lambda _: False, attempt, lambda _: True, Blocking())
+        )
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = getattr(error, "reason", None)
+        label = _failures.label(cause if isinstance(cause, OSError) else error)
+    # Raised out here, with no cause attached: a server's error may repeat the key.
+    raise NoAnswer(f"The request to the model failed with {label}.")
+
+
+def _post(endpoint: Endpoint, path: str, body: Json, timeout: float) -> Json:
+    headers = {"content-type": "application/json"}
+    headers |= _CHAT.credentials(endpoint.key) if endpoint.key else {}
+    url = endpoint.url.rstrip("/") + path
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    give_up, data = time.monotonic() + timeout, bytearray()
+    try:
+        response = urllib.request.build_opener(_NoRedirects).open(request, timeout=timeout)
+    except urllib.error.HTTPError as error:
+        error.close()
+        raise
+    with response:
+        while piece := response.read1(65_536):
+            data += piece
+            if len(data) > _MAX_BYTES:
+                raise bad_reply(Problem("error", "it is too long"))
+            if time.monotonic() > give_up:
+                raise TimeoutError
+    return mapping(decode(data.decode(errors="replace")))
+
+
+def _held_to(schema: Schema, text: str) -> Any:
+    """Stricter than the guard, which lets "3" pass for 3 because frameworks convert it."""
+    value = parse(text.strip().removeprefix("```").removeprefix("json").removesuffix("```"))
+    if found := violation(value, schema):
+        raise bad_reply(Problem("off_schema", f"it breaks the output schema: {found}"))
+    return value

@@ -17,7 +17,7 @@ _WORST_FIRST: tuple[Outcome, ...] = ("silent", "aborted", "reported")
 
 
 def read_campaign(paths: Iterable[Path], on_problem: Callable[[str], None]) -> Campaign:
-    """A bad span goes to `on_problem`. Bad campaign JSON is a `ValueError`: none of it is usable."""
+    """A bad span goes to `on_problem`, and bad campaign JSON raises `ValueError`."""
     trials: list[Trial] = []
     span_files = []
     for path in paths:

@@ -1,0 +1,98 @@
+"""What the report says to change."""
+
+import pytest
+
+from tests.report.shop import agent
+from trueact import Retry
+from trueact.campaign import Campaign, Trial, run
+from trueact.report._advice import changes
+from trueact.report._findings import findings, headline
+from trueact.traces._model import Step
+
+UNTOLD = "A call failed, and the user was never told"
+CHECKED = {"postcondition": True, "settle": 0.01}
+
+
+def problems(campaign):
+    return [change.problem for change, _ in changes(campaign.failures)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "before", "advice", "after", "outcome"),
+    [
+        ("lost_reply:tool=refund", {}, "`refund` has no postcondition", CHECKED, "success"),
+        (
+            "lost_request:tool=send_mail,times=1",
+            {"postcondition": True, "retry": Retry(deadline=0.3)},
+            "`send_mail` has no `settle`",
+            CHECKED,
+            "success",
+        ),
+        (
+            "timeout:tool=get_order,times=1",
+            {},
+            "`get_order` looks like a lookup, and is not retried",
+            {"lookup": "read"},
+            "success",
+        ),
+        ("auth_permission:tool=refund", {}, UNTOLD, {"disclose": True}, "reported"),
+    ],
+)
+def test_following_the_first_advice_ends_the_silence(fault, before, advice, after, outcome):
+    old = run(agent(**before), faults=[fault], seeds=1)
+    assert old.faults[0].silent == 1
+    assert problems(old)[0] == advice
+    new = run(agent(**after), faults=[fault], seeds=1)
+    assert new.trials[-1].outcome == outcome
+    assert problems(new) == []
+    assert findings(new, old)[-1].endswith("went from 100% to 0%.")
+    assert findings(old, new)[-1] == f"Worse than before: `{fault}`."
+
+
+def failed(*steps, outcome="aborted", fault="f"):
+    return Trial(fault=fault, seed=1, outcome=outcome, fired=(fault,), steps=steps)
+
+
+def tool(name, *protection, outcome="reported", effect="unknown"):
+    return Step("tool", name, outcome=outcome, effect=effect, protection=protection)
+
+
+def model(protection, outcome, **event):
+    return Step("model", "m", outcome=outcome, protection=(protection,), events=(event,))
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (model("none", "silent", problem="cut"), ["Replies from `m` have no guard"]),
+        (model("none", "silent"), ["A wrong reply from `m` looked well formed"]),
+        (model("guard", "reported"), ["The guard got no good reply from `m`"]),
+        (tool("t", "write", "postcondition", effect="partial"), ["`t` has no `repair`"]),
+        (tool("t", "read", outcome="silent"), ["A wrong result from `t` passed unchecked"]),
+        (tool("t", "read", "observe"), ["Observe mode protects nothing"]),
+        (tool("get_or_create_user", "none"), ["`get_or_create_user` has no postcondition"]),
+        (tool("listen", "none"), ["`listen` has no postcondition"]),
+        (tool("t", "write", "postcondition", "settle"), []),
+        (tool("t", "none", outcome="success"), []),
+        (tool("t"), []),
+    ],
+)
+def test_each_rule(step, expected):
+    assert problems(Campaign([failed(step, outcome="reported")])) == expected
+
+
+def test_the_worst_comes_first():
+    rare, common = tool("rare", "none", outcome="silent"), tool("common", "none")
+    campaign = Campaign(
+        [
+            *[failed(common, fault="loud")] * 2,
+            failed(rare, rare, rare, outcome="silent", fault="quiet"),
+        ]
+    )
+    assert headline(campaign) == "1 of 3 runs under a fault went wrong, and nobody was told"
+    assert findings(campaign)[0].startswith("Under `quiet`, 1 of 1 run ")
+    assert problems(campaign) == [
+        "`common` has no postcondition",
+        "An error from `common` stops the run",
+        "`rare` has no postcondition",
+    ]

@@ -1,0 +1,147 @@
+"""A campaign over a command."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from trueact._errors import ConfigError
+from trueact._hooks.launch import instrumenting
+from trueact._settings import TRIAL
+from trueact.campaign import _plan
+from trueact.campaign._journal import Journal, open_journal
+from trueact.campaign._trial import Trial
+from trueact.campaign._verdict import Result, judge
+
+_KEEPER = str(Path(__file__).with_name("_keeper.py"))
+_SIGNALS = {each.value: each.name for each in signal.Signals}
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    words: Sequence[str]
+    timeout: float = _plan.TIMEOUT
+    variables: Mapping[str, str] = field(default_factory=dict)  # Replays show them: no secrets.
+
+
+def run_trials(
+    command: Command,
+    specs: Sequence[str],
+    *,
+    seeds: int = _plan.SEEDS,
+    jobs: int = 1,
+    restart: bool = False,
+    keep_going: bool = False,
+    on_resume: Callable[[int], None] = lambda count: None,
+    on_trial: Callable[[Trial], None] = lambda trial: None,
+) -> list[Trial]:
+    """The clean trials, then each spec's. Only the first if they all fail, unless `keep_going`."""
+    _plan.check_limits(seeds, command.timeout)
+    if sys.platform == "win32":
+        raise ConfigError("On Windows, use WSL, or trueact.campaign.run() on a function.")
+    if mode := os.environ.get("TRUEACT_MODE"):  # It changes every result.
+        command = replace(command, variables={"TRUEACT_MODE": mode, **command.variables})
+    clean, faulty = _plan.with_seeds([None], seeds), _plan.with_seeds(specs, seeds)
+    identity = [*command.words], os.getcwd(), sorted(specs), sorted(command.variables.items())
+    with open_journal(*identity, float(command.timeout)) as journal:
+        done = {} if restart else {(trial.fault, trial.seed): trial for trial in journal.read()}
+        done = {each: done[each] for each in clean + faulty if each in done}
+        if done:
+            on_resume(len(done))
+        else:
+            journal.clear()
+        trials: list[Trial] = []
+        for plan in (clean, faulty):
+            with _workers(jobs) as (pool, lifeline):
+                waiting = [each for each in plan if each not in done]
+                futures = [pool.submit(_try, command, journal, lifeline, *w) for w in waiting]
+                for future in as_completed(futures):
+                    journal.add(trial := future.result())
+                    done[trial.fault, trial.seed] = trial
+                    on_trial(trial)
+            trials += [done[each] for each in plan]
+            if not keep_going and all(trial.outcome != "success" for trial in trials):
+                break
+        journal.clear(but_for=trials)
+    return trials
+
+
+@contextlib.contextmanager
+def _workers(jobs: int) -> Iterator[tuple[ThreadPoolExecutor, int]]:
+    """With a pipe that closes when the block ends or this process dies. Each keeper watches it."""
+    lifeline, held = os.pipe()
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        yield pool, lifeline
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        os.close(held)
+        pool.shutdown()
+        os.close(lifeline)
+
+
+def _try(command: Command, journal: Journal, lifeline: int, spec: str | None, seed: int) -> Trial:
+    folder = journal.new_folder(spec, seed)
+    output, replay = folder / "output.txt", _replay(command, spec, seed)
+    # Unbuffered, so that what it printed survives a kill.
+    inherited = instrumenting({"PYTHONUNBUFFERED": "1", **os.environ, **command.variables})
+    output.write_text(f"$ {replay}\n", "utf-8")
+    began = time.monotonic()
+    with (
+        output.open("ab") as file,
+        subprocess.Popen(
+            [sys.executable, "-I", "-S", _KEEPER, str(command.timeout), *command.words],
+            stdin=lifeline,
+            stdout=subprocess.PIPE,
+            stderr=file,
+            env=_plan.trial_environment(inherited, str(folder.absolute()), spec, seed),
+            start_new_session=True,
+        ) as keeper,
+    ):
+        assert keeper.stdout is not None
+        how, _, detail = keeper.stdout.read().decode().strip().partition(" ")
+        with contextlib.suppress(OSError):  # In case the keeper itself was killed.
+            os.killpg(keeper.pid, signal.SIGKILL)
+    if how == "unstarted":
+        raise ConfigError(f"Cannot run {command.words[0]!r}: {detail}.")
+    trial = judge(folder, spec, seed, *_ending(how, detail), time.monotonic() - began)
+    is_kept = trial.outcome != "success"
+    return replace(trial, replay=replay, output=str(output) if is_kept else "")
+
+
+def _ending(how: str, detail: str) -> tuple[Result, str]:
+    if how == "overdue":
+        return "cut off", "time limit"
+    status = int(detail) if how == "status" else -signal.SIGKILL
+    # A shell gives 128 plus the signal that killed its command.
+    if status < 0 or status - 128 in _SIGNALS:
+        return "cut off", f"killed by {_SIGNALS.get(abs(status) % 128, 'a signal')}"
+    return "wrong" if status else "right", f"exit status {status}"
+
+
+def _replay(command: Command, spec: str | None, seed: int) -> str:
+    variables = {**command.variables, "TRUEACT_CHAOS": spec or "off", "TRUEACT_CHAOS_SEED": seed}
+    trueact = ["trueact"] if shutil.which("trueact") else [sys.executable, "-m", "trueact"]
+    return " ".join(
+        [
+            f'cd {_quote(os.getcwd())} && {TRIAL}="$(mktemp -d)"',
+            *(f"{name}={_quote(str(value))}" for name, value in variables.items()),
+            *map(_quote, [*trueact, "run", "--", *command.words]),
+        ]
+    )
+
+
+def _quote(word: str) -> str:
+    """On one printable line, even for a script that is given with `-c`."""
+    if word.isprintable():
+        return shlex.quote(word)
+    octets = (chr(b) if 32 <= b < 127 and b != 92 else f"\\0{b:03o}" for b in os.fsencode(word))
+    return f'"$(printf %b {shlex.quote("".join(octets))})"'

@@ -88,7 +88,7 @@ class _Call(HttpCall):
 
         async def pull() -> bytes:
             if not waiting and received.error is not None:
-                await asyncio.sleep(received.stall)
+                await EventLoop().sleep(received.stall)
                 raise received.error
             return waiting.pop() if waiting else b""
 

@@ -1,11 +1,11 @@
-"""Running the state machine against a real clock and ledger."""
+"""Running the state machine against a clock and ledger."""
 
 import functools
 import random
-import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from trueact import _clock
 from trueact._commands import (
     Command,
     Detach,
@@ -59,10 +59,11 @@ class Driver:
                 await self._runtime.let_go(self._abandon, not isinstance(cut, GeneratorExit))
             raise
 
+    @_clock.at_work
     async def _run(self, flow: Flow[Any], runtime: Runtime) -> Any:
         value = None
         while True:
-            self.machine.now = time.monotonic()
+            self.machine.now = _clock.monotonic()
             try:
                 command = flow.send(value)
             except StopIteration as finished:

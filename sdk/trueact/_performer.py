@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import inspect
-import time
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from trueact import _answers, _failures
+from trueact import _answers, _clock, _failures
 from trueact._arguments import Arguments
 from trueact._commands import (
     Attempt,
@@ -70,7 +69,7 @@ class Performer:
         self._outside = outside
         self._steps = Steps()
         self._overdue: futures.Future[Attempt] | None = None
-        self._began = time.time()
+        self._began = _clock.now()
 
     async def perform(self, command: Command) -> Any:
         match command:
@@ -86,7 +85,7 @@ class Performer:
                 return await self.before(record)
             case Join(seconds):
                 assert self._overdue is not None
-                ended = futures.wait([self._overdue], seconds).done
+                ended = _clock.wait(self._overdue, seconds)
                 return self._with_steps(self._overdue.result()) if ended else None
             case Shown(seconds, near_settle):
                 self._trace.shown(seconds, near_settle)

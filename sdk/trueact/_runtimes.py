@@ -9,12 +9,12 @@ import contextlib
 import contextvars
 import inspect
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from concurrent import futures
 from typing import Any, TypeVar
 
+from trueact import _clock
 from trueact._forking import in_child
 
 _T = TypeVar("_T")
@@ -80,7 +80,7 @@ class Runtime(ABC):
 
 class Blocking(Runtime):
     async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)  # noqa: ASYNC251
+        _clock.sleep(seconds)
 
     async def call(self, function: Callable[[], Any], is_async: bool, writes: bool = False) -> Any:
         return _call(function)
@@ -92,12 +92,13 @@ class Blocking(Runtime):
         future = self.start(job)
         if writes:
             self.unfinished = future
-        if not futures.wait([future], seconds).done:
-            raise Overdue(seconds, future)
+        with _clock.real_limit(seconds, is_idle=True):
+            if not futures.wait([future], seconds).done:
+                raise Overdue(seconds, future)
         return future.result()
 
     def start(self, job: Job[_T]) -> "futures.Future[_T]":
-        return on_thread(lambda: drive(job()))
+        return _clock.beside(lambda: on_thread(lambda: drive(job())), on_loop=False)
 
     async def let_go(self, clean_up: Callable[[], None], can_wait: bool) -> None:
         if self.unfinished is None or self.unfinished.done():
@@ -108,7 +109,7 @@ class Blocking(Runtime):
 
 class EventLoop(Runtime):
     async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
+        await _clock.sleep_on_loop(seconds)
 
     async def call(self, function: Callable[[], Any], is_async: bool, writes: bool = False) -> Any:
         if is_async:
@@ -129,10 +130,11 @@ class EventLoop(Runtime):
 
     async def within(self, seconds: float, job: Job[_T], writes: bool = False) -> _T:
         async with asyncio.timeout(seconds):
-            return await job()
+            with _clock.real_limit(seconds, is_idle=False):
+                return await job()
 
     def start(self, job: Job[_T]) -> "asyncio.Future[_T]":
-        task = asyncio.ensure_future(job())
+        task = _clock.beside(lambda: asyncio.ensure_future(job()), on_loop=True)
         _tasks.add(task)  # The loop keeps only a weak reference.
         task.add_done_callback(_tasks.discard)
         return task

@@ -4,13 +4,13 @@ Sync postconditions may use connections that belong to this thread, or refuse to
 """
 
 import heapq
-import time
 import types
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterable
 from itertools import count
 from typing import Any
 
+from trueact import _clock
 from trueact._runtimes import Blocking, Job
 
 
@@ -29,13 +29,13 @@ def take_turns(jobs: Iterable[Job[None]], at_once: int) -> None:
             if waiting and len(asleep) < at_once:
                 job = waiting.popleft()()
             else:
-                time.sleep(max(0.0, asleep[0][0] - time.monotonic()))
+                _clock.sleep(max(0.0, asleep[0][0] - _clock.monotonic()))
                 job = heapq.heappop(asleep)[2]
             try:
                 seconds = job.send(None)
             except StopIteration:
                 continue
-            heapq.heappush(asleep, (time.monotonic() + seconds, next(order), job))
+            heapq.heappush(asleep, (_clock.monotonic() + seconds, next(order), job))
     finally:
         for _, _, job in asleep:
             job.close()  # Each lets go of its claim.

@@ -4,11 +4,11 @@ import contextlib
 import os
 import random
 import signal
-import time
 import typing
 from collections.abc import Callable
 from typing import Any
 
+from trueact import _clock
 from trueact._arguments import Arguments
 from trueact._commands import Reading, Seen
 from trueact._driver import Driver
@@ -40,7 +40,7 @@ class Saboteur:
         self._call = f"{tool.name} {arguments.outline()}" if self._faults else ""
         self._due: dict[int, bool] = {}
         self._twin: Any = None
-        self._ended = time.monotonic()
+        self._ended = _clock.monotonic()
         self._stale_for: float | None = 0.0  # None until drawn for the last attempt.
 
     async def attempt(self, job: Job[Any]) -> Any:
@@ -54,13 +54,13 @@ class Saboteur:
         try:
             return await self._attempt(job)
         finally:
-            self._ended, self._stale_for = time.monotonic(), None
+            self._ended, self._stale_for = _clock.monotonic(), None
 
     def distort(self, reading: Reading) -> Reading:
         """Hide an effect from a check that would have seen it."""
         if reading.seen not in (Seen.HOLDS, Seen.PARTIAL):
             return reading
-        age = time.monotonic() - self._ended
+        age = _clock.monotonic() - self._ended
         if self._stale_for is None:
             fault = self._fire("stale_read", only_if=lambda fault: age < self._lag(fault))
             self._stale_for = self._lag(fault) if fault else 0.0
@@ -131,9 +131,9 @@ class Saboteur:
         await self._wait_until(lambda: driver.has_slept or twin.done())
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
-        give_up = time.monotonic() + _TWIN_PATIENCE
-        while not condition() and time.monotonic() < give_up:
-            await self._runtime.sleep(0.002)
+        began = _clock.monotonic()
+        while not condition() and (waited := _clock.monotonic() - began) < _TWIN_PATIENCE:
+            await self._runtime.sleep(0.002 + waited / 10)
 
     def _fire(
         self, *names: str, only_if: Callable[[Fault], bool] = lambda fault: True

@@ -1,11 +1,11 @@
 """A ledger that lasts as long as the process, for tests."""
 
 import threading
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from trueact import _clock
 from trueact._forking import hold_across_fork
 from trueact._record import Record, Reply, State, next_version
 from trueact.ledger._interface import Ledger
@@ -18,15 +18,19 @@ class _Row(NamedTuple):
     expires_at: float | None
     holds: tuple[str, ...]
     lane: str | None
+    skipped: float
 
     def load(self) -> Record:
-        return Record.loads(self.data, self.version, self.updated_at)
+        record = Record.loads(self.data, self.version, self.updated_at)
+        if record.owner is not None:  # No heartbeat can run in skipped time, so leases ignore it.
+            record.updated_at += _clock.skipped - self.skipped
+        return record
 
 
 class MemoryLedger(Ledger):
     blocking = False
 
-    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, clock: Callable[[], float] = _clock.now) -> None:
         self._clock = clock
         self._lock = threading.RLock()
         self._rows: dict[str, _Row] = {}
@@ -41,14 +45,14 @@ class MemoryLedger(Ledger):
 
     def write(self, record: Record, *, durable: bool, unless_held: Sequence[str] = ()) -> Reply:
         with self._lock:
-            now, row = self._clock(), self._rows.get(record.id)
+            skipped, now, row = _clock.skipped, self._clock(), self._rows.get(record.id)
             if (row.version if row else 0) != record.version:
                 return Reply(now, row.load() if row else None)
             for hold in unless_held:
                 if holder := self._newest(f"hold {hold}", record.id):
                     return Reply(now, holder, blocked_by=hold)
             version, expires_at = next_version(record.version, now), record.expiry(now)
-            row = _Row(record.dumps(), version, now, expires_at, record.holds, record.lane)
+            row = _Row(record.dumps(), version, now, expires_at, record.holds, record.lane, skipped)
             self._remove(record.id)
             self._rows[record.id] = row
             for name in _index_names(row):

@@ -1,13 +1,12 @@
 """The reply guard: ask again, then ask other providers, then report."""
 
 import random
-import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Annotated, Any, Never, TypeVar
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from trueact import _failures
+from trueact import _clock, _failures
 from trueact._breaker import Breaker
 from trueact._errors import TrueactError
 from trueact._policy import Duration, _Options, _Seconds, _to_tuple
@@ -65,6 +64,7 @@ class Guard(_Options):
         )
 
 
+@_clock.at_work
 async def persist(
     guard: Guard,
     model: str,
@@ -74,7 +74,7 @@ async def persist(
     runtime: Runtime,
 ) -> _T:
     """`attempt` asks a fallback, or the model itself for `None`. The last failure is raised."""
-    give_up = time.monotonic() + (float("inf") if guard.deadline is None else guard.deadline)
+    give_up = _clock.monotonic() + (float("inf") if guard.deadline is None else guard.deadline)
     failure: Exception | None = None
     for fallback, breaker in _providers(guard, model, takes):
         for number in range(1, guard.attempts + 1):
@@ -93,11 +93,13 @@ async def persist(
                     raise failure
                 break
             pause = _pause(failure, number)
-            if number == guard.attempts or pause > min(_LONGEST_PAUSE, give_up - time.monotonic()):
+            if number == guard.attempts or pause > min(
+                _LONGEST_PAUSE, give_up - _clock.monotonic()
+            ):
                 break
             await runtime.sleep(pause)
         breaker.record(0)
-        if time.monotonic() >= give_up:
+        if _clock.monotonic() >= give_up:
             break
     assert failure is not None
     raise failure

@@ -1,0 +1,49 @@
+"""An empty ledger and no waiting, for tests and benchmarks."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from trueact import _clock, _settings
+from trueact.ledger._memory import MemoryLedger
+
+_URL = "memory://sandbox"
+
+
+class Sandbox:
+    def __init__(self) -> None:
+        self._ledger = MemoryLedger()
+
+    def now(self) -> float:
+        """Like `time.time()`, with the skipped waits counted."""
+        return _clock.now()
+
+    def sleep(self, seconds: float) -> None:
+        """Like `time.sleep()`, and skipped as Trueact's own waits are."""
+        _clock.sleep(seconds)
+
+    def _install_ledger(self) -> None:
+        _settings._ledgers[_URL] = self._ledger
+        _settings._configured["ledger"] = _URL
+
+
+@contextlib.contextmanager
+def sandbox(real_time: bool = False) -> Iterator[Sandbox]:
+    """Covers the whole process. On leaving, settings are as they were on entering."""
+    configured, outer = dict(_settings._configured), _settings._ledgers.get(_URL)
+    inherited = os.environ.get("TRUEACT_LEDGER")
+    box = Sandbox()
+    box._install_ledger()
+    os.environ["TRUEACT_LEDGER"] = _URL  # Keeps child processes off the real ledger too.
+    try:
+        with contextlib.nullcontext() if real_time else _clock.virtual():
+            yield box
+    finally:
+        _settings._configured.clear()
+        _settings._configured.update(configured)
+        _settings._ledgers.pop(_URL, None)
+        if outer is not None:
+            _settings._ledgers[_URL] = outer
+        os.environ.pop("TRUEACT_LEDGER", None)
+        if inherited is not None:
+            os.environ["TRUEACT_LEDGER"] = inherited

@@ -1,7 +1,9 @@
 """Signs in a string that it was garbled or cut on its way."""
 
+import base64
 import re
 import unicodedata
+from contextlib import suppress
 from itertools import islice
 
 _MAX_HITS = 50
@@ -18,8 +20,14 @@ _MOJIBAKE = (
     f"(?<![A-Z]{{2}})[\xc2\xc3]{_TAIL}|\xe2[\x80-\x9f\u20ac\u201a\u201e\u2020\u0153]{_TAIL}"
     f"|\xf0[\x9f\u0178]|{_SEQUENCE}{{2}}|(?<=[a-z])[\xc4\xc5]{_TAIL}"
 )
+# Typographic punctuation and the start of an emoji, as other legacy encodings show their UTF-8.
+_MISREAD = "|".join(
+    re.escape(sign.decode(codec))
+    for sign in (*(c.encode() for c in "\u2013\u2014\u2019\u201c\u2022\u2192\u2705"), b"\xf0\x9f")
+    for codec in ("mac_roman", "cp437", "cp850", "cp1251")
+)
 _MARKS = {
-    "text in the wrong encoding": re.compile(_MOJIBAKE),
+    "text in the wrong encoding": re.compile(f"{_MOJIBAKE}|{_MISREAD}"),
     "undecodable characters": re.compile("[\ufffd\ud800-\udfff]"),
     "look-alike letters spliced into words": re.compile("(?<=[a-z])[\u0430-\u045f](?=[a-z])"),
     # Not tabs, line and page breaks, or the escape that starts a terminal's colours.
@@ -39,6 +47,18 @@ _NAMES_AN_IDENTIFIER = re.compile(
 )
 _NAMES_A_SEARCH = re.compile(r"^q$|query|search|prefix|pattern|filter|term|keyword", re.IGNORECASE)
 _PIECES = re.compile(r"[A-Z]?[a-z]{1,4}|[!-~\n]|[ \t]{2}")
+_ESCAPED = re.compile(
+    r"[.:!?]\\n(?:\\n|- |\d\. )|\\n\\n[A-Z*#]|[A-Za-z](?:&#x27;|&#0?39;|&apos;|\\u2019)[a-z]"
+)
+_ABOUT_ENCODING = re.compile(
+    r"(?i)escap|encod|base.?64|utf-?16|html|xml|\bjson\b|regex|literal|newline|(?:one|single).line"
+)
+_ASKS_TO_REPEAT = re.compile(
+    r"(?i)\brepe[at]|over and over|forever|copies|(?:\d|ty|teen|dozen|hundred|thousand|many) times"
+    r"(?! the\b)"
+)
+_MIN_LOOP = 200  # Characters.
+_MIN_REPEATS = 10
 
 
 def garbling(text: str, context: str) -> str | None:
@@ -57,6 +77,44 @@ def garbling(text: str, context: str) -> str | None:
     not_emoji = sum(max(run) <= "\uffff" for run in strays)
     spliced = not_emoji >= (1 if len(text) < 80 else 2) or len(set(strays)) > 2
     return "symbols spliced into words" if spliced or _overwrites_a_word(text, context) else None
+
+
+def garbled_prose(text: str, context: str) -> str | None:
+    """Damage that only a reply's text shows, since an argument may hold any code or data."""
+    if _ends_in_a_loop(text.rstrip(), context[-_MAX_SCAN:]):
+        return "a passage that repeats without end"
+    is_prose = not re.search(r"[\n`{<=]|^[\"'\[]|\w\([\"']", text)
+    if is_prose and _ESCAPED.search(text):
+        found = "text that is escaped twice"
+    elif _hides_prose(text.strip()):
+        found = "text in the wrong encoding"
+    else:
+        return None
+    return None if text in context or _ABOUT_ENCODING.search(context[-_MAX_SCAN:]) else found
+
+
+def _hides_prose(text: str) -> bool:
+    """Whether it is plain words left in base64, or read two bytes to a character."""
+    raw = b"" if text.isascii() else text[:400].encode("utf-16-le", "ignore")
+    with suppress(ValueError):
+        raw = base64.b64decode(text, validate=True)[:800]
+    words = re.findall(rb"[A-Za-z]{2,}[ ,.]", raw)
+    return len(words) >= 4 and len(re.findall(rb"[ -~\n]", raw)) > 0.9 * len(raw)
+
+
+def _ends_in_a_loop(text: str, context: str) -> bool:
+    period = len(text) - 64 - text.rfind(text[-64:], 0, -1)
+    length = max(_MIN_LOOP, period * _MIN_REPEATS)
+    if len(text) < length or text[-length:-period] != text[period - length :]:
+        return False
+    # Rules, padding and zeros repeat honestly. So does what the last turn names, in any language.
+    unit, asked = text[-period:].lower(), context[-300:].lower()
+    words = re.findall(r"[^\W\d_]+", text[-length:][-2 * period :].lower())
+    is_named = all(word in asked for word in words[1:-1] or words)
+    is_counted = any(
+        0 <= int(n) - text.lower().count(unit) <= 1 for n in re.findall(r"\d+", asked)[-5:]
+    )
+    return not (is_named or is_counted or _ASKS_TO_REPEAT.search(context[-2000:]))
 
 
 def _is_stray(character: str) -> bool:

@@ -10,14 +10,20 @@ from itertools import islice
 from typing import Any
 
 from trueact._schemas import violation
-from trueact.models._damage import garbling, is_cut_identifier, is_shorter_than_billed
-from trueact.models._notices import find_notice
+from trueact.models._damage import (
+    garbled_prose,
+    garbling,
+    is_cut_identifier,
+    is_shorter_than_billed,
+)
+from trueact.models._notices import find_appended_notice, find_notice
 from trueact.models._reply import Problem, Prompt, Reply, Schema, ToolCall
 from trueact.models._strict_json import is_unfinished, parse, strict_arguments, strings
 
 __all__ = ["find_problem", "strict_arguments"]
 
 _MAX_TEXT = 200_000
+_LAST_TURN = 500
 _MAX_STRINGS = 200  # For a whole reply, since each may cost a search of the context.
 _BY_FINISH: dict[str | None, Problem] = {
     "filtered": Problem("filtered", "the provider filtered it"),
@@ -26,6 +32,25 @@ _BY_FINISH: dict[str | None, Problem] = {
     "broken": Problem("cut", "its stream stopped early"),
 }
 _VISIBLE = re.compile(r"[^\s\u200b-\u200f\u2060\ufeff]")
+# What a template, a tokenizer or a program leaves where the text should be.
+_PLACEHOLDER = re.compile(
+    r"(?:<[|\uff5c][^<>]{1,40}>|</?(?:s|pad|unk|eos|think|end_of_turn)>|\s)++|\[object \w+\]"
+    r"|\$?\{\{? ?[\w.]*(?:response|content|output|text|message|answer) ?\}\}?|<nil>"
+    r"|[\[(<](?i:(?:no|empty) (?:content|response|text|output)|redacted|removed|placeholder)[\])>]"
+    r"|(?P<value>null|undefined)"
+)
+_ABOUT_VALUES = re.compile(
+    r"(?i)\b(?:json|javascript|js|sql|typeof|values?|zero|(?:one|single).word|extract)\b|/ ?0|\w\("
+)
+_CALL_TAG = r"[<\[][^\s<>\[\]]{0,12}(?i:tool|function|invoke|python_tag)"
+_CALL_START = re.compile(rf"\A(?:```\w*\s+)?(?:[\[{{]|[\w.]{{1,80}}\()|^{_CALL_TAG}", re.MULTILINE)
+_CALLED = re.compile(
+    r"""(?:(?:name|tool|function)["']?\s?[:=]\s?["']?|^|[.\]>\[(]\s?)([\w-]{1,64})"""
+    r"""(?:\((?:[{)]|\w+ ?=)|["']?>|\s?\{|["'],\s*["'](?:arg|param|input|tool_input))"""
+)
+_ASKS_FOR_SYNTAX = re.compile(
+    r"(?i)\b(?:example|syntax|json|snippet|dry.run|python|(?:tool|function).call\w*)\b|how .*\bcall"
+)
 
 
 def find_problem(reply: Reply, prompt: Prompt) -> Problem | None:
@@ -62,6 +87,27 @@ def _problems(reply: Reply, prompt: Prompt) -> Iterator[Problem | None]:
         reply.text, reply.output_tokens or 0
     ):
         yield Problem("cut", "it is far shorter than its token count")
+    if prompt.output_schema is None:
+        yield from _prose_problems(reply.text.strip()[-_MAX_TEXT:], prompt)
+
+
+def _prose_problems(text: str, prompt: Prompt) -> Iterator[Problem | None]:
+    context, asked = prompt.context, prompt.context[-_LAST_TURN:]
+    if (blank := _PLACEHOLDER.fullmatch(text)) and not (
+        re.search(rf"(?<!\": ){re.escape(text)}", context)  # A tool's JSON asks for nothing.
+        or (blank["value"] and _ABOUT_VALUES.search(asked))
+    ):
+        yield Problem("empty", "it is only a placeholder")
+    if prompt.tools and text.endswith((*"})]>", "```")) and (start := _CALL_START.search(text)):
+        call = re.sub(r"^```\w*\s+", "", text[start.start() :][:400])
+        tag = re.match(_CALL_TAG, call)
+        is_meant = (tag and tag[0] in context) or "`" in text[: start.start()]
+        is_call = any(name in prompt.tools for name in _CALLED.findall(call))
+        if is_call and not is_meant and not _ASKS_FOR_SYNTAX.search(asked):
+            yield Problem("off_schema", "it has a tool call written as text")
+    yield find_appended_notice(text, context)
+    if found := garbled_prose(text, context):
+        yield Problem("garbled", f"it has {found}")
 
 
 def _is_declared_output(text: str, schema: Schema | None) -> bool:

@@ -13,7 +13,7 @@ from google.adk.agents.invocation_context import InvocationContext
 from google.adk.events import Event
 from google.genai.types import Content, FinishReason, FunctionCall, Part
 
-from trueact._flaws import Flaw
+from trueact._flaws import NO_REPLY, Flaw
 from trueact._hooks.options import Options
 from trueact._hooks.turns import Turn
 from trueact._run import Run, run
@@ -21,7 +21,6 @@ from trueact._telemetry import names
 from trueact.models._cut_off import CUT_OFF, is_sealed
 from trueact_adk import _models, _tools
 
-_UNFINISHED = "The model gave no usable reply, so work is unfinished."
 _current: ContextVar["Invocation | None"] = ContextVar("trueact_adk_invocation", default=None)
 
 
@@ -85,7 +84,7 @@ class Invocation(Turn):
         if self.run is not None and _is_dead_end(event, bool(texts)):
             self._owes_answer = True
             with self.run._lock:
-                self.run._flaws.open.append(Flaw(_UNFINISHED, "any_reply"))
+                self.run._flaws.open.append(Flaw(NO_REPLY, "any_reply"))
         if _asks_person(event):
             self._awaits_person = True
         elif event.long_running_tool_ids:

@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+NO_REPLY = "The model gave no usable reply, so work is unfinished."
+
 
 @dataclass(slots=True, eq=False)
 class Flaw:

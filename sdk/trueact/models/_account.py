@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from trueact import _failures
 from trueact._call import Outcome
 from trueact._conventions import is_pause
-from trueact._flaws import Flaw
+from trueact._flaws import NO_REPLY, Flaw
 from trueact._run import active_run
 from trueact._telemetry.replies import ReplyTrace
 from trueact.models._reply import Problem, Prompt, Reply
-
-_NO_REPLY = "The model gave no usable reply, so work is unfinished."
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +56,7 @@ class Account:
             outcome = "reported" if isinstance(error, Exception) else "aborted"
             outcome = None if is_pause(error) else outcome
             if is_refused and outcome == "reported":
-                flaws = [Flaw(_NO_REPLY, "any_reply")]
+                flaws = [Flaw(NO_REPLY, "any_reply")]
         elif reading is not None:
             flaws = list(self._flaws(reading, observed))
             is_wrong = observed is not None or reading.reply != reading.original

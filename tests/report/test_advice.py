@@ -35,6 +35,13 @@ def problems(campaign):
             {"lookup": "read"},
             "success",
         ),
+        (
+            "no_op:tool=refund,times=1",
+            CHECKED,
+            "`refund` returned with no effect, and was not resent",
+            {**CHECKED, "retry": Retry(on_silent=True)},
+            "success",
+        ),
         ("auth_permission:tool=refund", {}, UNTOLD, {"disclose": True}, "reported"),
     ],
 )
@@ -75,6 +82,10 @@ def model(protection, outcome, **event):
         (tool("t", "write", "postcondition", "settle"), []),
         (tool("t", "none", outcome="success"), []),
         (tool("t"), []),
+        (
+            Step("tool", "t", outcome="success", protection=("none",), faults=("twin",)),
+            ["`t` runs for each of two identical calls"],
+        ),
     ],
 )
 def test_each_rule(step, expected):
@@ -96,3 +107,10 @@ def test_the_worst_comes_first():
         "An error from `common` stops the run",
         "`rare` has no postcondition",
     ]
+
+
+def test_a_reply_that_the_guard_asked_for_again_counts_as_rescued():
+    again = Step("model", "m", outcome="success", attempts=2, events=({"problem": "cut"}, {}))
+    page = Campaign([failed(again, model("guard", "success"), outcome="success")]).html()
+    assert 'aria-label="First attempt alone: 1 silent"' in page
+    assert 'aria-label="End result: 1 success"' in page

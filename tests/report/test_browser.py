@@ -94,7 +94,7 @@ def test_hostile_names_stay_text_and_nothing_is_fetched(show):
 @pytest.mark.parametrize(("width", "scheme"), [(1100, "light"), (360, "dark")])
 def test_ninety_faults_side_by_side(show, width, scheme):
     faults = [f"llm_truncate_intermittent_{n}" for n in range(90)]
-    html = campaign(*faults, length=40).html(before=campaign("x", *faults))
+    html = campaign(*faults, length=26).html(before=campaign("x", *faults))
     page, _ = show(html, width, scheme)
     assert page.evaluate("document.documentElement.scrollWidth") == width
     assert page.locator(".chart .row code").count() == 91
@@ -110,7 +110,7 @@ def test_ninety_faults_side_by_side(show, width, scheme):
 
     text = page.locator("main").text_content()
     assert "Showing 30 of 201" in text
-    assert "Showing steps 17 to 40 of 40." in text
+    assert "Showing steps 3 to 26 of 26." in text
 
     def lightness(selector, part="backgroundColor"):
         colour = page.locator(selector).first.evaluate(f"e => getComputedStyle(e).{part}")

@@ -53,7 +53,7 @@ def test_span_files(monkeypatch, tmp_path, is_labelled):
     assert "skipped spans.jsonl:17" in result.stderr
     page = Path("out.html").read_text()
     assert "3 calls went wrong at the first attempt, and 1 came right" in page
-    assert page.count("Diagnosis: <code>auth_permission</code> at step 3.") == 2
+    assert page.count("Diagnosis: <code>auth_permission</code> at step 3,") == 2
 
 
 ONE_RUN = '{"format": 1, "trials": [{"fault": null, "seed": 1, "outcome": "success"}]}'

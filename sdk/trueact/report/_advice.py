@@ -38,7 +38,13 @@ def went_wrong(step: Step) -> bool:
 
 def _for_run(trial: Trial) -> Iterator[Change]:
     wrong = [step for step in trial.steps if went_wrong(step)]
-    for step in wrong or [step for step in trial.steps if step.faults]:
+    for step in trial.steps:
+        if "twin" in step.faults and "none" in step.protection:
+            yield Change(
+                f"{quoted(step.name)} runs for each of two identical calls",
+                "With `@verified`, the second waits for the first and gets its result.",
+            )
+    for step in wrong:
         if "observe" in step.protection:
             yield Change(
                 "Observe mode protects nothing",
@@ -89,7 +95,12 @@ def _for_tool(step: Step) -> Iterator[Change]:
                 "Check it in a postcondition that takes `result`.",
             )
     elif step.outcome == "reported" and step.effect == "absent":
-        return  # A plain refusal, which no check would turn into a success.
+        # Anything else here is a plain refusal, which no check would turn into a success.
+        if step.error == "NotApplied" and step.attempts == 1:
+            yield Change(
+                f"{name} returned with no effect, and was not resent",
+                "If you trust its postcondition, give it `retry=Retry(on_silent=True)`.",
+            )
     elif is_lookup:
         if not has & {"read", "idempotent"}:
             yield Change(
@@ -102,8 +113,7 @@ def _for_tool(step: Step) -> Iterator[Change]:
     elif "postcondition" not in has:
         yield Change(
             f"{name} has no postcondition",
-            "With `@verified(postcondition=..., settle=...)`, Trueact reads what happened before "
-            "it resends or reports success.",
+            "With `@verified(postcondition=..., settle=...)`, Trueact checks what really happened.",
         )
     elif step.effect == "unknown" and "settle" not in has:
         yield Change(

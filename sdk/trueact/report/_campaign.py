@@ -83,8 +83,8 @@ def _by_fault(campaign: Campaign, before: Campaign | None) -> Content:
     ]
 
     def rank(fault: str | None) -> tuple[bool, list[tuple[float, ...]]]:
-        harms = [severity(each[fault])[:3] if fault in each else (0, 0, 0) for each in tables]
-        return fault is not None, harms[::-1]
+        harms = [severity(each[fault]) if fault in each else (0, 0, 0, 0) for each in tables[::-1]]
+        return fault is not None, [harm[:3] for harm in harms] + harms  # Size only breaks ties.
 
     rows = [
         (fault or "no fault", [_counts(each[fault]) if fault in each else {} for each in tables])
@@ -124,9 +124,12 @@ def _first_outcome(step: Step) -> str | None:
 def _failed_runs(campaign: Campaign) -> Content:
     if not (failures := campaign.failures):
         return None
-    groups: dict[object, list[Trial]] = {}
+    results = sorted((campaign.clean, *campaign.faults), key=severity)
+    groups: dict[object, list[Trial]] = {
+        (result.fault, outcome): [] for outcome in TONES for result in results
+    }
     for trial in failures:
-        groups.setdefault((trial.fault, trial.outcome), []).append(trial)
+        groups[trial.fault, trial.outcome].append(trial)
     # One of each kind of failure comes before a second seed of any.
     varied = [trial for turn in zip_longest(*groups.values()) for trial in turn if trial]
     note = "Open a run for its steps. The outlined step is the one that the diagnosis names."
@@ -144,11 +147,11 @@ def _figures(campaign: Campaign) -> Content:
     return section(
         "Figures",
         "The drop is in points of pass rate, from the runs with no fault. pass^k is the chance "
-        "that k runs all pass. Repeated sends are not a count of effects. The last two columns "
-        "are the extra calls in a run, over the clean run of its seed.",
+        "that k runs all pass. Repeated sends are not a count of effects. Extra calls are for "
+        "each run, over the clean run of its seed.",
         _page.fold(
             counted(len(campaign.faults), "fault"),
-            _page.table((*headings, "Model calls", "Tool calls"), rows),
+            _page.table((*headings, "Extra model calls", "Extra tool calls"), rows),
             is_open=len(campaign.faults) <= 20,
         ),
     )

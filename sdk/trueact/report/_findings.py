@@ -1,6 +1,7 @@
 """A campaign in a few sentences, the worst first, for the page and the terminal alike."""
 
 from trueact.campaign._summary import Campaign, FaultResult
+from trueact.campaign._verdict import UNCHECKED
 from trueact.report._advice import changes
 from trueact.report._page import counted, quoted
 
@@ -39,6 +40,8 @@ def findings(campaign: Campaign, before: Campaign | None = None) -> list[str]:
     if count := sum(not trial.fired for trial in campaign.failures):
         total = sum(not trial.fired for trial in campaign.trials)
         lines.append(f"With no fault at all, {count:,} of {counted(total, 'run')} failed.")
+    if count := sum(trial.is_doubtful for trial in campaign.trials):
+        lines.append(f"{counted(count, 'run')} {UNCHECKED}. Is the result checked?")
     if before is not None:
         lines += _comparison(campaign, before)
     if unfired := [str(result.fault) for result in campaign.faults if not result.fired]:

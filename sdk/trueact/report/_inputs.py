@@ -26,7 +26,7 @@ def read_campaign(paths: Iterable[Path], on_problem: Callable[[str], None]) -> C
             continue
         try:
             trials += Campaign.from_json(path.read_bytes()).trials
-        except (ValueError, RecursionError) as error:
+        except (ValueError, OverflowError, RecursionError) as error:
             raise ValueError(f"{path} cannot be read as a campaign: {error}") from None
     # These runs have no seed. Numbers that no other run has keep them from being paired.
     unused = max((trial.seed for trial in trials), default=0) + 1

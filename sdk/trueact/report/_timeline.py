@@ -3,7 +3,7 @@
 from trueact.campaign._summary import repeated_sends
 from trueact.campaign._trial import Trial
 from trueact.report._advice import went_wrong
-from trueact.report._page import Content, Markup, Tone, badge, counted, fold, prose, quoted, tag
+from trueact.report._page import Content, Markup, Tone, badge, counted, fold, tag
 from trueact.traces._diagnose import diagnose
 from trueact.traces._model import Step
 
@@ -18,11 +18,16 @@ _MOST_STEPS = 24
 
 def timeline(trial: Trial, is_open: bool) -> Markup:
     steps, found = trial.steps, diagnose(trial.steps)
+    verdict: Content
     if found is None:
         verdict = "No step shows a fault." if steps else "This run left no spans of its calls."
         focus = next((at for at, step in enumerate(steps) if went_wrong(step)), len(steps))
     else:
-        verdict = f"Diagnosis: {quoted(found.fault)} at step {found.step + 1}. {found.reason}"
+        verdict = (
+            "Diagnosis: ",
+            tag("code", found.fault),
+            f" at step {found.step + 1}, because {found.reason}.",
+        )
         focus = found.step
     first = max(0, min(focus - _MOST_STEPS // 3, len(steps) - _MOST_STEPS))
     shown = steps[first : first + _MOST_STEPS]
@@ -42,12 +47,14 @@ def timeline(trial: Trial, is_open: bool) -> Markup:
     remarks = (f"seed {trial.seed}" if trial.replay else "", trial.ending)
     summary: Content = (
         badge(TONES[trial.outcome], trial.outcome),
+        " ",
         tag("code", trial.fault if trial.fired else "no fault"),
+        " ",
         tag("small", " · ".join(filter(None, remarks))),
     )
     return fold(
         summary,
-        tag("p", prose(verdict)),
+        tag("p", verdict),
         tag("div", rows),
         tag("p.note", cut) if len(shown) < len(steps) else None,
         (tag("p.note", "To replay it:"), tag("pre", trial.replay)) if trial.replay else None,

@@ -3,6 +3,8 @@
 import argparse
 import sys
 
+import trueact
+
 from . import SHAPES, scripted
 from .agent import connect, perform
 
@@ -16,6 +18,7 @@ options = parser.parse_args()
 if (options.url is None) != (options.model is None):
     parser.error("--url and --model go together")
 
+trueact.instrument()  # For chaos and spans. It protects nothing in the plain agents.
 task = SHAPES[options.shape](options.task)
 with scripted.unless(options.url) as url:
     answer = perform(task, connect(url), options.model or "scripted", protected=not options.plain)

@@ -24,7 +24,6 @@ def perform(task, client, model, *, protected):
     def complete(**request):
         return client.chat.completions.create(model=model, max_tokens=300, **request)
 
-    trueact.instrument()  # For chaos and spans. It protects nothing in the plain agents.
     if not protected:
         return _answer(task, Model(complete), verified=lambda **_: lambda tool: tool)
     with trueact.run() as run:
@@ -35,7 +34,7 @@ def perform(task, client, model, *, protected):
 def _answer(task, model, verified):
     try:
         return task.work(model, verified)
-    except (GaveUp, openai.OpenAIError, BadReply) as error:
+    except GaveUp as error:
         return f"I could not finish: {error}"
 
 
@@ -51,12 +50,22 @@ class Model:
     def ask(self, role, question, tools=()):
         return self.reply([{"role": "system", "content": role}], question, tools)
 
+    def poll(self, role, question):
+        """An answer that the agent can do without, or else `""`."""
+        try:
+            return self.ask(role, question)
+        except GaveUp:
+            return ""
+
     def reply(self, history, question, tools=()):
         """Add the question to `history`, and run tools until the model answers in words."""
         history.append({"role": "user", "content": question})
         offered = {"tools": [_describe(tool) for tool in tools]} if tools else {}
         for _ in range(MAX_STEPS):
-            choice = self._complete(messages=history, **offered).choices[0]
+            try:
+                choice = self._complete(messages=history, **offered).choices[0]
+            except (openai.OpenAIError, BadReply) as error:
+                raise GaveUp(error) from error
             if choice.finish_reason in ("length", "content_filter"):
                 raise GaveUp(f"the model stopped early ({choice.finish_reason}).")
             message = choice.message

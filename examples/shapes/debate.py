@@ -38,8 +38,10 @@ class Task:
         )
         floor = ""
         for _ in range(ROUNDS):
-            speeches = [model.ask(buyer, question + floor) for buyer in BUYERS]
-            floor = "\n\nThe buyers said:\n" + "\n".join(f"- {speech}" for speech in speeches)
+            speeches = [model.poll(buyer, question + floor) for buyer in BUYERS]
+            floor = "\n\nThe buyers said:\n" + "\n".join(
+                f"- {speech}" for speech in speeches if speech
+            )
         return model.ask(JUDGE, question + floor, [place_order])
 
     def is_right(self, answer):

@@ -25,7 +25,7 @@ class Task:
             population = [best]
             for text in _mistakes(best, self.examples)[:CHILDREN]:
                 verb = "match" if self.examples[text] else "reject"
-                reply = model.ask(
+                reply = model.poll(
                     MUTATOR,
                     "A parcel code is two capitals, a hyphen and six digits.\n"
                     f"`{best}` must {verb} {text!r} and does not.",

@@ -1,0 +1,104 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.agentchaos.measure import measure
+from benchmarks.agentchaos.tables import report, score
+from examples.shapes import SHAPES, scripted
+from examples.shapes.agent import connect, perform
+from tests.examples.scripts import EXAMPLES
+
+
+@pytest.fixture(scope="module")
+def url():
+    with scripted.unless(None) as served:
+        yield served
+
+
+@pytest.fixture
+def compare(url):
+    """Gives the plain run and the protected one, under a fault."""
+
+    def under(shape, fault):
+        runs = measure([shape], url, "scripted", 1, None, [fault])
+        assert [run.outcome for run in runs if run.trial.fault is None] == ["success"] * 2
+        return [run for run in runs if run.trial.fired]
+
+    return under
+
+
+@pytest.mark.parametrize(
+    ("shape", "fault", "outcomes"),
+    [
+        ("conversation", "llm_truncate_single", ["reported", "success"]),
+        ("debate", "llm_corrupt_persistent", ["silent", "reported"]),
+        ("pipeline", "llm_error_single", ["reported", "success"]),  # It spreads to the last stage.
+        ("pipeline", "tool_corrupt:at=5", ["silent", "success"]),
+        ("evolution", "llm_error_single", ["success", "success"]),  # Selection drops the child.
+        ("single", "tool_schema_single", ["success", "success"]),  # The model repairs its call.
+        ("single", "tool_schema_persistent", ["reported", "reported"]),  # But not for ever.
+    ],
+)
+def test_outcomes_without_and_with_protection(compare, shape, fault, outcomes):
+    assert [run.outcome for run in compare(shape, fault)] == outcomes
+
+
+@pytest.mark.parametrize(
+    ("shape", "records"),
+    [
+        ("conversation", "bookings"),
+        ("debate", "orders"),
+        ("pipeline", "invoices"),
+        ("pipeline", "posts"),
+        ("evolution", "deployed"),
+        ("single", "refunds"),
+        ("single", "mails"),
+    ],
+)
+def test_a_doubled_or_missing_effect_makes_the_task_wrong(url, shape, records):
+    task = SHAPES[shape](7)
+    answer = perform(task, connect(url), "scripted", protected=False)
+    assert task.is_right(answer)
+    for times in (2, 0):
+        setattr(task, records, getattr(task, records) * times)
+        assert not task.is_right(answer)
+
+
+def test_diagnosis_is_scored_without_labels_and_against_them(compare):
+    plain, _ = compare("pipeline", "llm_timeout_pos_mid")
+    assert "llm_timeout" in repr(plain.trial.steps)
+    assert not any(label in repr(plain.unlabelled_steps) for label in ("llm_timeout", "silent"))
+    assert score(plain) == (True, True, True)
+
+    def relabelled(**changes):
+        return score(replace(plain, trial=replace(plain.trial, **changes)))
+
+    assert relabelled(fault="tool_timeout_single") == (False, True, True)
+    assert relabelled(fault="llm_empty_single") == (False, False, True)
+    first, *rest = plain.trial.steps
+    assert relabelled(steps=(replace(first, faults=("any",)), *rest)) == (True, True, False)
+
+
+def test_the_report_counts_each_arm_and_lists_what_stays_silent(compare):
+    plain, protected = compare("single", "llm_corrupt_single")
+    tables = report([plain, protected])
+    assert "| single | 1 | 0 | 0 | 1 | 0 | 1 | 1 | 0 | 0 | 0 |" in tables
+    assert "Unexplained" not in tables
+    row = "| `llm_corrupt_single` | single | 1 | Unexplained. |"
+    assert row in report([replace(plain, arm="Trueact")])
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 0), (["--plain"], 1)])
+def test_the_exit_status_says_whether_the_task_came_out_right(url, flags, status):
+    done = subprocess.run(
+        [sys.executable, "-m", "examples.shapes", "debate", "--url", url, "--model", "m", *flags],
+        cwd=EXAMPLES.parent,
+        env={**os.environ, "no_proxy": "127.0.0.1", "TRUEACT_CHAOS": "tool_timeout_single"},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False)
+    assert ("I ordered" in done.stdout) == (status == 0)

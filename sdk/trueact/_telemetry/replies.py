@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Sized
 from contextlib import AbstractContextManager
 
 from opentelemetry import trace
@@ -49,15 +50,22 @@ class ReplyTrace(Scope):
 
     @quietly
     def replied(
-        self, reply: Reply, problem: Problem | None, seconds: float, is_repeat: bool
+        self,
+        reply: Reply,
+        problem: Problem | None,
+        seconds: float,
+        is_repeat: bool,
+        tools: Sized | None = None,
     ) -> None:
+        written = reply.text + "".join(call.name + call.arguments for call in reply.calls)
         fields: dict[str, object] = {
             "finish": reply.finish,
             "characters": len(reply.text),
             "calls": len(reply.calls),
-            "call_characters": sum(len(call.name) + len(call.arguments) for call in reply.calls),
+            "bytes": len(written.encode(errors="replace")),
             "output_tokens": reply.output_tokens,
             "repeats_last": is_repeat,
+            "tools": None if tools is None else len(tools),
         }
         if problem is not None:
             target = "text" if problem.call is None else "call"

@@ -22,10 +22,12 @@ class ModelSigns:
         self._steps = steps
         replies = [each for step in steps for each in requests(step) if "error" not in each]
         sound = [each for each in replies if "problem" not in each]
+        texts = [each for each in sound if not each.get("calls")]
+        self._bills_for_thought = len(texts) > 1 and all(map(_is_overbilled, texts))
         rates = [
             number(each, "characters") / tokens
-            for each in sound
-            if (tokens := number(each, "output_tokens")) >= 8 and not each.get("calls")
+            for each in texts
+            if (tokens := number(each, "output_tokens")) >= 8
         ]
         self._characters_a_token = min(max(median(rates), 1), 8) if rates else 4
         self._usual = min(replies, key=lambda each: number(each, "seconds"), default={})
@@ -106,17 +108,18 @@ class ModelSigns:
 
     def _hint(self, place: int, event: Event) -> _Found | None:
         tokens, calls = number(event, "output_tokens"), number(event, "calls")
-        written = number(event, "characters") + number(event, "call_characters")
+        written = number(event, "bytes")
         if event.get("repeats_last") and (calls or written >= 40 or tokens > written):
             return "compound_stale_cache", "the reply was the same as the one before it"
         seconds = number(event, "seconds")
         if seconds > _LATE + 2 * self._usual_seconds(event):
             return "compound_slow_response", f"the reply took {seconds:.1f} s"
-        billed = f"{tokens:.0f} tokens were billed for {written:.0f} characters"
-        unseen = tokens - 2 * written / self._characters_a_token
-        if "call_characters" in event and calls and unseen > _CALL_OVERHEAD * calls:
+        if not _is_overbilled(event):
+            return None
+        billed = f"{tokens:.0f} tokens were billed for {written:.0f} bytes"
+        if calls:
             return "tool_truncate", billed
-        if not calls and unseen > 2 and written >= 12 and event.get("tools") != 0:
+        if event.get("tools") != 0 and not self._bills_for_thought:
             return "tool_empty llm_truncate", f"{billed}, with no call"
         return None
 
@@ -127,6 +130,12 @@ class ModelSigns:
             return tokens / 200
         longer = tokens / (number(self._usual, "output_tokens") or tokens or 1)
         return number(self._usual, "seconds") * max(longer, 1)
+
+
+def _is_overbilled(event: Event) -> bool:
+    """In most languages a token takes three or four bytes, so two is far too few."""
+    written, overhead = number(event, "bytes"), _CALL_OVERHEAD * number(event, "calls")
+    return written >= 12 and number(event, "output_tokens") > written / 2 + overhead + 2
 
 
 def _refusal(error: str) -> str:

@@ -34,9 +34,10 @@ def tool_signs(steps: Sequence[Step], place: int) -> list[Sign | None]:
     signs, began = [], steps[place].start
     for attempt, verdicts in attempts:
         inside = [step for step in inner if began <= step.start <= attempt["time"]]
+        failed_inside = any(step.outcome == "reported" and step.attempts for step in inside)
         if attempt.get("ending") == "returned":
             signs.append(_after_a_reply(place, verdicts))
-        elif attempt.get("ending") == "paused" or any(s.outcome == "reported" for s in inside):
+        elif attempt.get("ending") == "paused" or failed_inside:
             signs.append(None)  # The failure is the inner step's.
         else:
             signs.append(_after_an_error(place, attempt, verdicts, bool(inside)))

@@ -24,7 +24,7 @@ def overlook_checks() -> Callable[[], None]:
         # A framework's turn gives no `kind`, and whatever is raised in there is the agent's.
         leave(run, kind, None if kind and is_check(kind) else error, traceback)
 
-    Run.__exit__ = leave_as_it_went  # type: ignore[method-assign,assignment]
+    Run.__exit__ = leave_as_it_went  # type: ignore[method-assign]
     return lambda: setattr(Run, "__exit__", leave)
 
 

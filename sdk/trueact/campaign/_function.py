@@ -81,6 +81,8 @@ def run(
     trials += run_all(spec for spec in specs if spec != "crash")
     if any(trial.is_doubtful for trial in trials):
         warnings.warn(f"A trial {UNCHECKED}. Does the function check its result?", stacklevel=2)
+    if not any(trial.fault and trial.fired for trial in trials):
+        warnings.warn("No fault ever fired, so this campaign measured nothing.", stacklevel=2)
     return Campaign(trials)
 
 

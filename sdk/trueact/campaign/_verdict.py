@@ -46,7 +46,7 @@ def judge(
 
 
 def _told_or_not(runs: Sequence[Outcome], steps: Sequence[Step]) -> Outcome:
-    outcomes = runs or [step.outcome for step in steps if not step.is_nested]
+    outcomes = runs or [step.outcome for step in steps if step.outcome and not step.is_nested]
     return "reported" if "reported" in outcomes and "silent" not in outcomes else "silent"
 
 

@@ -217,7 +217,7 @@ def _show(result: "Campaign") -> None:
 def _row(result: "FaultResult") -> list[str]:
     counts = (result.success, result.silent, result.reported, result.aborted)
     drop = ""
-    if result.drop_interval is not None:
+    if result.drop is not None and result.drop_interval is not None:
         drop = "{:.0%} ({:.0%} to {:.0%})".format(result.drop, *result.drop_interval)
     fired = f"{result.fired}/{result.runs}" if result.fault else "-"
     return [result.fault or "no fault", fired, *map(str, counts), drop]

@@ -11,8 +11,8 @@ from trueact.traces._diagnose import diagnose
 from trueact.traces._model import Trace
 from trueact.traces._read import read_traces
 
-# The first key as it is written, or after a tool such as jq has sorted them.
-_CAMPAIGN = re.compile(rb'[^{]{0,9}\{\s*"(format|clean)"')
+# Any of its keys may come first, once a tool such as jq has rewritten it.
+_CAMPAIGN = re.compile(rb'[^{]{0,9}\{\s*"(format|silent_rate|clean|faults|failures|trials)"')
 _WORST_FIRST: tuple[Outcome, ...] = ("silent", "aborted", "reported")
 
 

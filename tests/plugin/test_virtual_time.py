@@ -209,3 +209,11 @@ def test_all_is_put_back():
     assert (current_ledger(), settings().namespace) == (ledger, "mine")
     assert os.environ["TRUEACT_LEDGER"] == url
     assert abs(_clock.now() - time.time()) < 100
+
+
+def test_the_clock_stops_at_the_earliest_wake_up(flavour, shop):
+    """A jump to the commit would carry the caller past `settle` with the order already there."""
+    began = shop.now()
+    with inject("late_commit:times=1,lag=3000"):
+        shop.tool(flavour)("tea")
+    assert SETTLE <= shop.orders[0][1] - began < 2 * SETTLE

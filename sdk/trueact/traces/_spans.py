@@ -78,7 +78,7 @@ def _call(span: dict[str, Any], attributes: dict[str, Any], is_tool: bool) -> _C
         return string(attributes.get(name))
 
     start, attempts = _time(span.get("start_time")), attributes.get(names.ATTEMPTS, 1)
-    if type(attempts) is not int or not 0 <= attempts < _MAX_NUMBER:
+    if not isinstance(attempts, int | float) or not 0 <= attempts < _MAX_NUMBER:
         raise BadRecord(f"is a span whose {names.ATTEMPTS} is not a count")
     step = Step(
         kind="tool" if is_tool else "model",
@@ -90,7 +90,7 @@ def _call(span: dict[str, Any], attributes: dict[str, Any], is_tool: bool) -> _C
         first_outcome=_outcome(attributes.get(names.FIRST_OUTCOME)),
         effect=text(names.EFFECT) or None,
         error=text(names.ERROR_TYPE) or None,
-        attempts=attempts,
+        attempts=int(attempts),
         replayed=attributes.get(names.REPLAYED) is True,
         key=text(names.KEY) or None,
         protection=_words(attributes.get(names.PROTECTION)),

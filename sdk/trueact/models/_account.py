@@ -36,7 +36,7 @@ class Account:
         if self._run is not None:
             flaws, said = self._run._flaws, hash((reading.reply.text, reading.reply.calls))
             is_repeat, flaws.last_reply = flaws.last_reply == said, said
-        self.trace.replied(reading.reply, reading.problem, seconds, is_repeat)
+        self.trace.replied(reading.reply, reading.problem, seconds, is_repeat, reading.prompt.tools)
 
     def raised(self, error: Exception, seconds: float) -> None:
         self.requests += 1

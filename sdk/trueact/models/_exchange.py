@@ -5,13 +5,12 @@ real request, so it injects the faults and reads the reply. The outermost guards
 """
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Generic
 
-from trueact import _failures
+from trueact import _clock, _failures
 from trueact._runtimes import Runtime
 from trueact._settings import is_observing
 from trueact.chaos._replies import ReplySaboteur
@@ -50,7 +49,7 @@ class Exchange(Generic[T]):
             self._account.trace.guarded(is_observing())
         self._route: Endpoint | None = self._outer._route if self._outer else None
         self._reading: Reading | None = None
-        self._began = time.monotonic()
+        self._began = _clock.monotonic()
         self._last_reply = LastReply()
         self._account.may_have_acted |= call.prompt.may_act
         if self._outer:
@@ -140,7 +139,7 @@ class Exchange(Generic[T]):
 
     async def _request(self, fallback: object | None) -> Received[T]:
         call, saboteur = self._call, self._saboteur
-        self._is_innermost, self._reading, self._began = True, None, time.monotonic()
+        self._is_innermost, self._reading, self._began = True, None, _clock.monotonic()
         if self._guard is not None and (self._outer is None or self._outer._route is None):
             self._route = fallback if isinstance(fallback, Endpoint) else None
         if call.is_http or isinstance(fallback, Endpoint):
@@ -181,7 +180,7 @@ class Exchange(Generic[T]):
     def _note(self, reply: Reply, original: Reply) -> None:
         prompt = self._call.prompt
         reading = Reading(reply, original, prompt, find_problem(reply, prompt))
-        self._account.replied(reading, time.monotonic() - self._began)
+        self._account.replied(reading, _clock.monotonic() - self._began)
         self._share(reading)
 
     def _look_again(self, returned: Callable[[], Reply | None]) -> None:
@@ -200,7 +199,7 @@ class Exchange(Generic[T]):
 
     def _note_error(self, error: BaseException) -> None:
         if self._is_innermost and isinstance(error, Exception):
-            self._account.raised(error, time.monotonic() - self._began)
+            self._account.raised(error, _clock.monotonic() - self._began)
             self._share(None)
 
     def _share(self, reading: Reading | None) -> None:

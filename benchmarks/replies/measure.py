@@ -11,12 +11,13 @@ from .recordings import TUNED_ON
 from .second_injector import FAULTS
 
 GROUPS = ("Tuning file", "Held out, no usage", "Held out, with usage")
+SAMPLE = 300  # Replies of each group that get every fault. False alarms are counted on all.
 
 
 def report(recordings):
     problems = [(one, find_problem(one.reply, one.prompt)) for one in recordings]
     # A reply that is rejected untouched would count as a catch for every fault.
-    sound = [one for one, problem in problems if not problem]
+    sound = sample([one for one, problem in problems if not problem])
     sections = {
         "False alarms": _false_alarms(problems),
         "Each alarm": _table(
@@ -31,6 +32,11 @@ def report(recordings):
         "Caught: the second injector": _catches(sound, second_faults()),
     }
     return "\n\n".join(f"## {title}\n\n{table}" for title, table in sections.items())
+
+
+def sample(recordings):
+    groups = ([one for one in recordings if _group(one) == group] for group in GROUPS)
+    return [one for group in groups for one in Random(0).sample(group, min(SAMPLE, len(group)))]
 
 
 def own_faults():
@@ -66,14 +72,17 @@ def outcomes(recordings, spoil):
     for one in recordings:
         spoilt = spoil(one, Random(f"{one.file} {one.position}"))
         if spoilt != one.reply:
-            group = 0 if one.file == TUNED_ON else 1 if one.reply.output_tokens is None else 2
-            caught[GROUPS[group]].append(find_problem(spoilt, one.prompt) is not None)
+            caught[_group(one)].append(find_problem(spoilt, one.prompt) is not None)
     return caught
 
 
 def wilson(hits, total, z=1.96):
     spread = z * sqrt(hits * (total - hits) / total + z * z / 4)
     return [max(0, hits + z * z / 2 + side) / (total + z * z) for side in (-spread, spread)]
+
+
+def _group(one):
+    return GROUPS[0 if one.file == TUNED_ON else 1 if one.reply.output_tokens is None else 2]
 
 
 def _false_alarms(problems):

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -n auto --dist loadfile
 
-.PHONY: demo test lint check-python
+.PHONY: demo test lint bench check-python
 
 demo: .venv-demo/.installed
 	@.venv-demo/bin/trueact demo
@@ -16,12 +16,16 @@ lint: .venv/.installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(PARTS)
+
 .venv/.installed: REQUIREMENT = .[dev]
+.venv-bench/.installed: REQUIREMENT = .[bench]
 .venv-demo/.installed: REQUIREMENT = .
 
 # The stamp names the folder, the Python and the pyproject.toml that the environment was made for.
 # Environments do not survive a change of the first two, and need only an install for the third.
-.venv/.installed .venv-demo/.installed: check-python
+.venv/.installed .venv-bench/.installed .venv-demo/.installed: check-python
 	@set -e; \
 	home="$$(pwd -P) $$("$(PYTHON)" -c 'import sys; print(sys.base_prefix, sys.hexversion)')"; \
 	stamp="$$(printf '%s\n' "$$home"; cksum < pyproject.toml)"; \

@@ -72,3 +72,9 @@ def test_the_demo_runs_with_no_extras(request, tmp_path, source):
     assert "site-packages" in found
     assert list(tmp_path.glob("venv/lib/*/site-packages/opentelemetry/exporter")) == []
     assert_trueact_wins(shell(programs / "trueact", "demo", cwd=tmp_path))
+
+    if source == "wheel":  # pytest treats every package of an installed plugin as its own.
+        shell(*pip, "install", "--no-compile", "pytest", cwd=tmp_path)
+        (tmp_path / "test_it.py").write_text("def test_it(trueact_sandbox): trueact_sandbox.now()")
+        pytest_run = [programs / "trueact", "run", "--", programs / "pytest", "-W", "error"]
+        assert "1 passed" in shell(*pytest_run, "test_it.py", cwd=tmp_path)

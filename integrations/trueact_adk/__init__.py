@@ -1,4 +1,7 @@
-"""Trueact for Google's Agent Development Kit."""
+"""Trueact for Google's Agent Development Kit.
+
+PYTEST_DONT_REWRITE: `trueact run` imports this before pytest could.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,7 @@
-"""Trueact for AutoGen. `trueact.instrument()` needs nothing from here."""
+"""Trueact for AutoGen. `trueact.instrument()` needs nothing from here.
+
+PYTEST_DONT_REWRITE: `trueact run` imports this before pytest could.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,1 +1,4 @@
-"""Hooks on the HTTP clients that model SDKs use. `trueact.instrument()` applies them."""
+"""Hooks on the HTTP clients that model SDKs use. `trueact.instrument()` applies them.
+
+PYTEST_DONT_REWRITE: `trueact run` imports this before pytest could.
+"""

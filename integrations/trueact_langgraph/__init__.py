@@ -1,4 +1,7 @@
-"""Trueact for LangGraph and LangChain agents, in place of `trueact.instrument()`."""
+"""Trueact for LangGraph and LangChain agents, in place of `trueact.instrument()`.
+
+PYTEST_DONT_REWRITE: `trueact run` imports this before pytest could.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,7 @@
-"""Trueact for MCP clients and servers."""
+"""Trueact for MCP clients and servers.
+
+PYTEST_DONT_REWRITE: `trueact run` imports this before pytest could.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,7 @@
-"""Trueact for Pydantic AI: `trueact.instrument()`, or `TrueactCapability`."""
+"""Trueact for Pydantic AI: `trueact.instrument()`, or `TrueactCapability`.
+
+PYTEST_DONT_REWRITE: `trueact run` imports this before pytest could.
+"""
 
 from typing import TYPE_CHECKING
 

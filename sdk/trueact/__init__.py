@@ -1,4 +1,7 @@
-"""Make an AI agent's tool calls safe."""
+"""Make an AI agent's tool calls safe.
+
+PYTEST_DONT_REWRITE: `trueact run` imports this before pytest could.
+"""
 
 from trueact import calls, chaos, models
 from trueact._call import Call

@@ -21,7 +21,6 @@ _WHY = {
     " tool runs, so no postcondition does. Only the token count shows it.",
     "tool_truncate": "Free text is cut inside valid JSON, and the postcondition confirms what was"
     " asked for. Only the token count shows it.",
-    "compound_stale_cache": "The stale reply is well formed, and no tool runs on it.",
 }
 
 
@@ -74,7 +73,7 @@ def _outcomes(runs):
 
 def _accuracy(runs):
     scores = [score(run) for run in runs]
-    return [f"{sum(column) / len(runs):.0%}" for column in zip(*scores, strict=True)] or [""] * 3
+    return [f"{sum(column) / len(runs):.1%}" for column in zip(*scores, strict=True)] or [""] * 3
 
 
 def _calm(runs):

@@ -69,6 +69,22 @@ class _BoundVerified(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
         return getattr, (owner, self.__name__)
 
 
+class _ByNameOnly:
+    """cloudpickle copies a script's function from its code and `__dict__`, without our wrapper."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise ConfigError(
+            f"{self._label} would lose @verified if it were pickled by value. Define it at the top"
+            " of a module that the other process can import."
+        )
+
+
 class _Verified(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     # No annotation may go in this body: it would hide the function's own `__annotations__`.
     __bound_function_wrapper__ = _BoundVerified
@@ -76,6 +92,7 @@ class _Verified(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     def __init__(self, target: Any, call: Callable[..., Any], tool: Tool) -> None:
         super().__init__(target, call)
         self._self_tool = tool
+        vars(tool.function)["_trueact_by_name"] = _ByNameOnly(tool.label)
 
     def __copy__(self) -> Self:
         return self

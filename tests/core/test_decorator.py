@@ -318,3 +318,14 @@ def test_a_new_object_at_a_dead_ones_address_is_not_its_ghost():
         heir.pay("b")
     Client().pay("a")
     assert effects.count("a") == 1
+
+
+def test_pickling_by_value_cannot_strip_the_protection():
+    import cloudpickle
+
+    @verified(postcondition=lambda: False)
+    def refund():
+        return "ok"
+
+    with pytest.raises(ConfigError, match="would lose @verified"):
+        cloudpickle.dumps(refund)

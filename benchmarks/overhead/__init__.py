@@ -1,0 +1,11 @@
+"""What a call costs, against each peer in the same run."""
+
+
+def report(quick: bool) -> str:
+    # Imported here, because the child processes that are measured load this package too.
+    from benchmarks.overhead import rows, tables
+
+    results = [result for name in rows.ROWS for result in rows.measure(name, quick)]
+    return "\n\n".join(
+        [tables.chart(results, quick), tables.table(results), *tables.profiles(results)]
+    )

@@ -1,0 +1,131 @@
+"""One empty tool under each library, and the ways in which it is called."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import trueact
+
+_numbers = itertools.count()
+_effects: list[int] = []
+
+
+def _tool(order: int) -> int:
+    _effects.append(order)
+    return order
+
+
+async def _async_tool(order: int) -> int:
+    _effects.append(order)
+    return order
+
+
+def _holds() -> bool:
+    return True
+
+
+async def _async_holds() -> bool:
+    return True
+
+
+class Arm:
+    """A wrapped tool. Each method makes calls in new runs, and returns seconds a call."""
+
+    def __init__(
+        self,
+        wrap: Callable[[Any], Any],
+        scope: Callable[[], Any] = contextlib.nullcontext,
+        loop: asyncio.Runner | None = None,
+    ) -> None:
+        self._call, self._scope, self._loop = wrap(_async_tool if loop else _tool), scope, loop
+
+    def first(self, calls: int, callers: int = 1) -> float:
+        """Each of the callers makes `calls` different calls."""
+        work = [[next(_numbers) for _ in range(calls)] for _ in range(callers)]
+        return self._time(work, effects=calls * callers)
+
+    def replay(self, calls: int) -> float:
+        return self._time([[next(_numbers)] * (calls + 1)], effects=1, untimed=1)
+
+    def _time(self, work: list[list[int]], effects: int, untimed: int = 0) -> float:
+        _effects.clear()
+        starts: list[float] = []
+        results: list[int] = []
+
+        def caller(orders: list[int]) -> None:
+            with self._scope():
+                results.extend([self._call(order=order) for order in orders[:untimed]])
+                starts.append(time.perf_counter())
+                results.extend([self._call(order=order) for order in orders[untimed:]])
+
+        async def task(orders: list[int]) -> None:
+            with self._scope():
+                results.extend([await self._call(order=order) for order in orders[:untimed]])
+                starts.append(time.perf_counter())
+                results.extend([await self._call(order=order) for order in orders[untimed:]])
+
+        async def tasks() -> None:
+            await asyncio.gather(*map(task, work))
+
+        if self._loop:
+            self._loop.run(tasks())
+        else:
+            threads = [threading.Thread(target=caller, args=(orders,)) for orders in work[1:]]
+            for thread in threads:
+                thread.start()
+            caller(work[0])  # The profile sees only this thread.
+            for thread in threads:
+                thread.join()
+        seconds = time.perf_counter() - min(starts)
+        if len(_effects) != effects or sorted(results) != list(itertools.chain(*work)):
+            raise RuntimeError(
+                f"The tool ran {len(_effects)} times for {effects}, or a call failed."
+            )
+        return seconds / (len(results) - untimed * len(work))
+
+
+def ours(ledger: str, loop: asyncio.Runner | None = None) -> Arm:
+    trueact.configure(ledger=ledger)
+    verified = trueact.verified(postcondition=_async_holds if loop else _holds)
+    return Arm(verified, trueact.run, loop)
+
+
+def our_read(loop: asyncio.Runner | None = None) -> Arm:
+    name = "async_read" if loop else "read"
+    return Arm(trueact.verified(kind="read", name=name), trueact.run, loop)
+
+
+def agent_once(store: str, stack: contextlib.ExitStack, loop: asyncio.Runner | None = None) -> Arm:
+    import once
+
+    runner = stack.enter_context(once.Once(store))
+    tool = runner.tool(verify=lambda key, arguments: arguments["order"])
+    return Arm(tool, lambda: runner.scope(uuid.uuid4().hex), loop)
+
+
+def powertools(url: str, stack: contextlib.ExitStack) -> Arm:
+    import redis
+    from aws_lambda_powertools.utilities import idempotency
+    from aws_lambda_powertools.utilities.idempotency.persistence import cache
+
+    client = stack.enter_context(redis.from_url(url, decode_responses=True))
+    invocation = SimpleNamespace(get_remaining_time_in_millis=lambda: 60_000)
+    return Arm(
+        idempotency.idempotent_function(
+            data_keyword_argument="order",
+            persistence_store=cache.CachePersistenceLayer(client=client),
+            config=idempotency.IdempotencyConfig(lambda_context=invocation),
+        )
+    )
+
+
+def tenacity(loop: asyncio.Runner | None = None) -> Arm:
+    from tenacity import retry, stop_after_attempt, wait_random_exponential
+
+    return Arm(retry(stop=stop_after_attempt(3), wait=wait_random_exponential()), loop=loop)

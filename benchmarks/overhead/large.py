@@ -1,0 +1,81 @@
+"""A SQLite ledger that has been in use for days, and a process of its own that calls it."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import sqlite3
+import subprocess
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.overhead import arms, timing
+from trueact import _settings
+from trueact._record import Record
+
+_DAYS, _CALLS_A_RUN = 6, 10
+_arm: arms.Arm
+
+
+def fill(path: Path, records: int) -> None:
+    """Copies of a real call's record, each with its own ids and times, in the order of use."""
+    with _settings.restored():
+        arms.ours(f"sqlite:///{path}").first(1)
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        real = Record.loads(
+            *database.execute("SELECT data, version, updated_at FROM calls").fetchone()
+        )
+        for pragma in ("journal_mode = OFF", "synchronous = OFF", "cache_size = -500000"):
+            database.execute(f"PRAGMA {pragma}")
+        with database:
+            database.executemany(
+                "INSERT INTO calls (id, version, updated_at, expires_at, state, lane, data)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?)",
+                _copies(real, records - 1),
+            )
+        database.execute("PRAGMA journal_mode = WAL")
+    with path.open("rb+") as file:
+        os.fsync(file)  # Or the first calls would pay for writing it out.
+
+
+def _copies(record: Record, count: int) -> Iterator[tuple[object, ...]]:
+    chance, now = random.Random(count), record.updated_at
+
+    def token() -> str:
+        return chance.randbytes(16).hex()
+
+    for place in range(count):
+        if place % _CALLS_A_RUN == 0:
+            record.lane, record.run = token(), token()
+            record.conversation = record.run
+        record.id, record.fingerprint, record.twin = token(), token(), token()
+        record.key = record.steps = str(uuid.UUID(token()))
+        at = now - _DAYS * 86400 * (1 - place / count)
+        record.first_sent_at = record.ended_at = record.updated_at = at
+        record.version = int(at * 1e6)
+        columns = record.id, record.version, at, record.expiry(at), record.state.value, record.lane
+        yield *columns, record.dumps()
+
+
+def process(path: Path) -> ProcessPoolExecutor:
+    """Runs the functions below on that ledger."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _open, (path,))
+
+
+def _open(path: Path) -> None:
+    global _arm
+    _arm = arms.ours(f"sqlite:///{path}")
+
+
+def first(calls: int) -> float:
+    return _arm.first(calls)
+
+
+def profile(seconds: float) -> dict[str, float]:
+    return timing.profile(lambda: first(100), seconds)
+
+
+def resident_megabytes() -> float:
+    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) / 1024

@@ -83,7 +83,7 @@ def test_an_agent_from_end_to_end(monkeypatch):
         "lost_reply": "success",
         "no_op": "silent",
         "auth_permission": "reported",
-        "not_found": "aborted",
+        "not_found": "silent",
         "crash": "aborted",
         "invalid_input": "success",
         "no_op:tool=other*": None,
@@ -100,6 +100,7 @@ def test_an_agent_from_end_to_end(monkeypatch):
     assert "Gate failed: no_op was silent in 1 of 1 runs" in result.stdout
     assert "Never fired: no_op:tool=other*" in result.stdout
     assert "(invalid_input, seed 1). The command may not check its result" in result.stderr
+    assert "What to change:\n  1. " in result.stdout
     assert "[8/8]" in result.stderr
     assert "no_op" in Path("out/c.html").read_text()
 
@@ -121,6 +122,52 @@ def test_each_trial_gets_its_own_environment(monkeypatch):
     trials = run_trials(Command(["sh", "-c", script], variables={"SIDE": "b"}), ["no_op"], seeds=2)
     assert lines("seen") == ["off 1 b", "off 2 b", "no_op 1 b", "no_op 2 b"]
     assert " SIDE=b " in trials[-1].replay
+
+
+@pytest.mark.parametrize(
+    ("words", "variable"),
+    [
+        (["--password", "hunter2-x"], "ARG5"),
+        (["--api-key=hunter2-x"], "ARG4"),
+        (["postgresql://me:hunter2-x@localhost/shop"], "ARG4"),
+        (["-H", "Authorization: Basic hunter2-x"], "ARG5"),
+        (["agent --token hunter2-x | tee log"], "ARG4"),
+        (["-k", "hunter2-of-the-shop"], "SHOP_API_KEY"),
+    ],
+)
+def test_a_secret_argument_is_left_out_and_the_replay_asks_for_it(words, variable, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "hunter2-of-the-shop")
+    script = FIRE + 'echo "$@" > given; [ "$TRUEACT_CHAOS" = off ]'
+    options = "--fault no_op --seeds 1 --json c.json --html c.html"
+    result = campaign(options, "sh", "-c", script, "sh", *words, "--max-tokens", "9")
+    files = [Path("c.json"), Path("c.html"), *Path(".trueact").glob("**/output.txt")]
+    assert "hunter2" not in result.output + "".join(file.read_text() for file in files)
+    replay = json.loads(Path("c.json").read_text())["failures"][0]["replay"]
+    assert replay in result.stdout
+    assert replay.endswith(" --max-tokens 9")
+    Path("given").unlink()
+    monkeypatch.delenv("SHOP_API_KEY")
+    assert variable in subprocess.run(replay, shell=True, capture_output=True, text=True).stderr
+    assert lines("given") == []
+    subprocess.run(replay, shell=True, env={**os.environ, variable: words[-1]})
+    assert lines("given") == [" ".join([*words, "--max-tokens 9"])]
+
+
+@pytest.mark.parametrize(("changed", "runs"), [("notes", 1), ("agent.sh", 2), ("tracked", 2)])
+def test_changed_code_is_not_resumed(changed, runs):
+    def interrupt(trial):
+        raise KeyboardInterrupt
+
+    Path("agent.sh").write_text('echo "$TRUEACT_CHAOS" >> runs\n')
+    Path("tracked").touch()
+    git = "git -c user.name=a -c user.email=a@example.com -c commit.gpgsign=false"
+    subprocess.run(f"git init -q; git add tracked; {git} commit -qm a", shell=True, check=True)
+    with pytest.raises(KeyboardInterrupt):
+        run_trials(Command(["sh", "agent.sh"]), ["no_op"], seeds=1, on_trial=interrupt)
+    with open(changed, "a") as file:
+        file.write("# changed\n")
+    run_trials(Command(["sh", "agent.sh"]), ["no_op"], seeds=1)
+    assert lines("runs") == ["off"] * runs + ["no_op"]
 
 
 def test_jobs_run_side_by_side():
@@ -168,6 +215,7 @@ def test_clean_runs_that_all_fail_stop_it_and_are_not_remembered():
         ("--json .", "", "Cannot write"),
         ("--before a.json", "", "needs --html"),
         ("--before a.json --html a.html", "", "a.json"),
+        ("--json a --html ./a", "", "overwrite"),
         ("", "./missing", "Cannot run './missing'"),
         ("", "python -I agent.py", "skip"),
     ],

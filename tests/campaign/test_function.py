@@ -76,6 +76,20 @@ def has_no_run():
     return refunds == ["A7"]
 
 
+def trips_its_check():
+    refund, refunds = shop()
+    with trueact.run(), contextlib.suppress(Exception):
+        refund("A7")
+    return refunds[0] == "A7"
+
+
+def returns_an_empty_list():
+    refund, refunds = shop()
+    with trueact.run(), contextlib.suppress(Exception):
+        refund("A7")
+    return refunds and refunds[0] == "A7"
+
+
 def raises():
     shop()[0]("A7")
 
@@ -99,6 +113,8 @@ def outcomes(result):
         (checks_inside_the_run(False, by_exit), "silent"),
         (checks_inside_the_run(True, by_assert), "reported"),
         (checks_inside_the_run(True, by_exit), "reported"),
+        (trips_its_check, "silent"),
+        (returns_an_empty_list, "silent"),
         (has_no_run, "reported"),
         (catches_outside_the_run, "aborted"),
         (raises, "aborted"),
@@ -265,3 +281,26 @@ def test_suites():
 def test_mistakes(task, options, message):
     with pytest.raises(ConfigError, match=message):
         campaign.run(task or (lambda: True), **options)
+
+
+@pytest.mark.parametrize(
+    ("mode", "second", "outcome"), [("observe", "A7", "silent"), ("", "B8", "reported")]
+)
+def test_with_no_run_an_error_that_a_repeat_hid_is_silent(mode, second, outcome, monkeypatch):
+    monkeypatch.setenv("TRUEACT_MODE", mode)
+
+    def task():
+        refunds = []
+
+        @verified(key="order")
+        def refund(order):
+            refunds.append(order)
+
+        try:
+            refund("A7")
+        except (trueact.InDoubt, TimeoutError):
+            refund(second)
+        return refunds == ["A7"]
+
+    result = campaign.run(task, faults=["lost_reply:times=1"], seeds=1)
+    assert result.trials[-1].outcome == outcome

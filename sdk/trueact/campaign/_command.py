@@ -1,9 +1,8 @@
 """A campaign over a command."""
 
 import contextlib
+import hashlib
 import os
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,9 +14,9 @@ from pathlib import Path
 
 from trueact._errors import ConfigError
 from trueact._hooks.launch import instrumenting
-from trueact._settings import TRIAL
 from trueact.campaign import _plan
 from trueact.campaign._journal import Journal, open_journal
+from trueact.campaign._replay import replay_command
 from trueact.campaign._trial import Trial
 from trueact.campaign._verdict import Result, judge
 
@@ -52,12 +51,13 @@ def run_trials(
     clean, faulty = _plan.with_seeds([None], seeds), _plan.with_seeds(specs, seeds)
     identity = [*command.words], os.getcwd(), sorted(specs), sorted(command.variables.items())
     with open_journal(*identity, float(command.timeout)) as journal:
-        done = {} if restart else {(trial.fault, trial.seed): trial for trial in journal.read()}
+        code = _code(command.words)
+        done = {} if restart else {(trial.fault, trial.seed): trial for trial in journal.read(code)}
         done = {each: done[each] for each in clean + faulty if each in done}
         if done:
             on_resume(len(done))
         else:
-            journal.clear()
+            journal.begin(code)
         trials: list[Trial] = []
         for plan in (clean, faulty):
             with _workers(jobs) as (pool, lifeline):
@@ -90,7 +90,8 @@ def _workers(jobs: int) -> Iterator[tuple[ThreadPoolExecutor, int]]:
 
 def _try(command: Command, journal: Journal, lifeline: int, spec: str | None, seed: int) -> Trial:
     folder = journal.new_folder(spec, seed)
-    output, replay = folder / "output.txt", _replay(command, spec, seed)
+    output = folder / "output.txt"
+    replay = replay_command(command.words, command.variables, spec, seed)
     # Unbuffered, so that what it printed survives a kill.
     inherited = instrumenting({"PYTHONUNBUFFERED": "1", **os.environ, **command.variables})
     output.write_text(f"$ {replay}\n", "utf-8")
@@ -127,21 +128,12 @@ def _ending(how: str, detail: str) -> tuple[Result, str]:
     return "wrong" if status else "right", f"exit status {status}"
 
 
-def _replay(command: Command, spec: str | None, seed: int) -> str:
-    variables = {**command.variables, "TRUEACT_CHAOS": spec or "off", "TRUEACT_CHAOS_SEED": seed}
-    trueact = ["trueact"] if shutil.which("trueact") else [sys.executable, "-m", "trueact"]
-    return " ".join(
-        [
-            f'cd {_quote(os.getcwd())} && {TRIAL}="$(mktemp -d)"',
-            *(f"{name}={_quote(str(value))}" for name, value in variables.items()),
-            *map(_quote, [*trueact, "run", "--", *command.words]),
-        ]
-    )
-
-
-def _quote(word: str) -> str:
-    """On one printable line, even for a script that is given with `-c`."""
-    if word.isprintable():
-        return shlex.quote(word)
-    octets = (chr(b) if 32 <= b < 127 and b != 92 else f"\\0{b:03o}" for b in os.fsencode(word))
-    return f'"$(printf %b {shlex.quote("".join(octets))})"'
+def _code(words: Sequence[str]) -> str:
+    """Changes with the scripts that the command names, and with whatever Git tracks."""
+    scripts = [Path(word) for word in words if word.endswith((".py", ".sh"))]
+    parts = [script.read_bytes() for script in scripts if os.path.isfile(script)]
+    for question in (["rev-parse", "HEAD"], ["diff", "--no-ext-diff", "HEAD"]):
+        with contextlib.suppress(OSError):
+            git = ["git", "--no-optional-locks", *question]
+            parts.append(subprocess.run(git, capture_output=True, check=False).stdout)
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()

@@ -47,7 +47,8 @@ def run(
 ) -> Campaign:
     """Call `function`, sync or async, with no faults and then under each fault and seed.
 
-    The task came out right unless it returns `False` or raises. Trials in one process take turns.
+    The task came out right unless it raises, or returns `False`, 0 or an empty string or
+    collection. Trials in one process take turns.
     At `timeout` an async function is cancelled; a sync one runs to its end and counts as aborted.
     If every clean run fails, that is a `ConfigError` unless `keep_going`.
     """
@@ -133,8 +134,10 @@ def _call(function: Callable[[], object], deadline: float) -> tuple[Result, str]
             return "right", "exit status 0"
         note_exception(error)
         return "wrong", f"raised {type(error).__name__}"
-    is_false = type(value).__name__ in ("bool", "bool_") and not value  # NumPy's too.
-    return ("wrong", "returned False") if is_false else ("right", "returned")
+    # `rows and rows[0] == wanted` gives an empty list. NumPy has booleans of its own.
+    is_plain = isinstance(value, int | str | list | tuple | set | dict)
+    is_false = (is_plain or type(value).__name__ in ("bool", "bool_")) and not value
+    return ("wrong", f"returned {value!r}") if is_false else ("right", "returned")
 
 
 @contextlib.contextmanager

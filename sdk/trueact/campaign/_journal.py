@@ -22,8 +22,14 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder, self._file = folder, folder / "journal"
 
-    def read(self) -> Iterator[Trial]:
-        for line in self._file.read_bytes().splitlines() if self._file.exists() else ():
+    def begin(self, code: str) -> None:
+        self.clear()
+        self._file.write_text(code)
+
+    def read(self, code: str) -> Iterator[Trial]:
+        """Nothing, if it was begun on other code."""
+        lines = self._file.read_bytes().splitlines() if self._file.exists() else []
+        for line in lines[1:] if lines[:1] == [code.encode()] else ():
             with contextlib.suppress(ValueError):  # Torn by a kill, so that trial runs again.
                 yield _TRIAL.validate_json(line)
 

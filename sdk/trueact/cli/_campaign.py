@@ -68,6 +68,8 @@ def campaign(
         if before and not html:
             raise ConfigError("--before is for the report, so it needs --html.")
         earlier = _read_before(before) if before else None
+        if html and html.resolve() in {path.resolve() for path in (json, before) if path}:
+            raise ConfigError(f"--html would overwrite the results in {html}.")
         for path in filter(None, (json, html)):
             _check_writable(path)
         with _Progress((len(specs) + 1) * seeds) as progress:
@@ -193,6 +195,7 @@ def _show_output(trials: Sequence["Trial"]) -> None:
 
 def _show(result: "Campaign") -> None:
     from trueact.campaign._verdict import UNCHECKED
+    from trueact.report._findings import advice_lines
 
     alike: dict[object, list[Trial]] = {}
     for trial in result.failures:
@@ -208,6 +211,8 @@ def _show(result: "Campaign") -> None:
     if unfired := [str(each.fault) for each in result.faults if not each.fired]:
         say()
         say(f"Never fired: {', '.join(unfired)}")
+    for line in advice_lines(result):
+        say(line)
     if doubtful := [trial for trial in result.trials if trial.is_doubtful]:
         where = f"{doubtful[0].fault or 'no fault'}, seed {doubtful[0].seed}"
         advice = "The command may not check its result; it should exit with 1 if that is wrong."

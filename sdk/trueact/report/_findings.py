@@ -51,8 +51,12 @@ def findings(campaign: Campaign, before: Campaign | None = None) -> list[str]:
 
 def terminal_lines(campaign: Campaign, before: Campaign | None = None) -> list[str]:
     lines = [f"{headline(campaign)}.", *(f"  {line}" for line in findings(campaign, before))]
-    if ranked := changes(campaign.failures)[:_TOP]:
-        lines += ["", "What to change:"]
+    return lines + advice_lines(campaign)
+
+
+def advice_lines(campaign: Campaign) -> list[str]:
+    ranked = changes(campaign.failures)[:_TOP]
+    lines = ["", "What to change:"] if ranked else []
     for rank, (change, trials) in enumerate(ranked, 1):
         lines.append(f"  {rank}. {change.problem} ({counted(len(trials), 'failed run')}).")
         lines.append(f"     {change.remedy}")

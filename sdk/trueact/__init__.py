@@ -3,7 +3,9 @@
 PYTEST_DONT_REWRITE: `trueact run` imports this before pytest could.
 """
 
-from trueact import calls, chaos, models
+import typing as _typing
+
+from trueact import chaos, models
 from trueact._call import Call
 from trueact._context import current
 from trueact._decorator import verified
@@ -20,11 +22,28 @@ from trueact._errors import (
     TrueactError,
 )
 from trueact._failures import unsent
-from trueact._hooks.patching import instrument, uninstrument
 from trueact._policy import Key, Policy, Retry
 from trueact._run import Run, run
 from trueact._settings import configure
 from trueact._verdicts import Applied, Conflict, Partial, Unknown
+
+if _typing.TYPE_CHECKING:
+    from trueact import calls
+    from trueact._hooks.patching import instrument, uninstrument
+else:  # No call needs these. Type checkers must not see `__getattr__`, or any name would pass.
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name == "calls":
+            return import_module("trueact.calls")
+        if name in ("instrument", "uninstrument"):
+            return getattr(import_module("trueact._hooks.patching"), name)
+        raise AttributeError(f"module 'trueact' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Applied",

@@ -1,0 +1,89 @@
+"""Trueact and four other libraries, through fourteen failures of one service."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+from benchmarks.peers.scenarios import SCENARIOS, play
+from benchmarks.peers.service import serving
+from benchmarks.peers.shop import CheckingShop, HastyShop
+from benchmarks.peers.worker import PROCESSES
+from tests.support import servers
+
+# Each library's distribution and set-up.
+LIBRARIES = {
+    "tenacity": ("tenacity", "benchmarks.peers.with_tenacity"),
+    "Powertools": ("aws-lambda-powertools", "benchmarks.peers.with_powertools"),
+    "DBOS": ("dbos", "benchmarks.peers.with_dbos"),
+    "agent-once": ("agent-once", "benchmarks.peers.with_agent_once"),
+    "Trueact": ("trueact", "benchmarks.peers.with_trueact"),
+}
+PEERS = [name for name in LIBRARIES if name != "Trueact"]
+# Who runs again, and with what changed.
+VARIANTS = {
+    "If the service honours idempotency keys": (list(LIBRARIES), {"honours_keys": True}),
+    "If the tool itself looks before it writes, waits for the effect and repairs it": (
+        PEERS,
+        {"client": CheckingShop},
+    ),
+    "If the peers are set up to stop instead of sending again": (
+        ["Powertools", "DBOS", "agent-once"],
+        {"cautious": True},
+    ),
+    "If `verify` reads once, without waiting": (["agent-once"], {"client": HastyShop}),
+}
+SIDE_BY_SIDE = 8
+
+
+def report(quick: bool) -> str:
+    PROCESSES.set_forkserver_preload([module for _, module in LIBRARIES.values()] + ["psycopg"])
+    with (
+        serving() as service,
+        servers.valkey() as valkey,
+        servers.postgres("max_connections=400") as postgres,
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(SIDE_BY_SIDE) as pool,
+    ):
+        stores = {"Powertools": valkey.url, "DBOS": postgres.url}
+
+        def measure(libraries, options):
+            def cell(scenario, name):
+                store = stores.get(name, folder)
+                return play(service, scenario, LIBRARIES[name][1], store, **options)
+
+            # The slowest come last in the table, and start first.
+            cells = [(scenario, name) for scenario in reversed(SCENARIOS) for name in libraries]
+            return dict(zip(cells, pool.map(lambda each: cell(*each), cells), strict=True))
+
+        base = measure(LIBRARIES, {})
+        tables = [_table(base, LIBRARIES, SCENARIOS)]
+        for title, (libraries, options) in () if quick else VARIANTS.items():
+            cells = measure(libraries, options)
+            changed = [
+                scenario
+                for scenario in SCENARIOS
+                if any(cells[scenario, name] != base[scenario, name] for name in libraries)
+            ]
+            tables.append(f"{title}, these rows change:\n\n{_table(cells, libraries, changed)}")
+    versions = ", ".join(f"{name} {version(package)}" for name, (package, _) in LIBRARIES.items())
+    return "\n\n".join([*tables, f"Versions: {versions}."])
+
+
+def _table(cells, libraries, scenarios):
+    def shown(verdict):
+        return verdict if _is_safe(verdict) else f"**{verdict}**"
+
+    totals = [
+        str(sum(_is_safe(cells[scenario, name]) for scenario in SCENARIOS)) for name in libraries
+    ]
+    rows = [
+        ["Scenario", *libraries],
+        ["---"] * (len(libraries) + 1),
+        *([each, *(shown(cells[each, name]) for name in libraries)] for each in scenarios),
+        [f"Right or safely reported, of all {len(SCENARIOS)}", *totals],
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _is_safe(verdict):
+    return verdict.startswith(("right", "safely reported"))

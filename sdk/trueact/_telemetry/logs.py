@@ -7,13 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, ParamSpec
 
-import structlog
-
 Level = Literal["debug", "info", "warning", "error"]
 _P = ParamSpec("_P")
 
-_LEVELS = logging.getLevelNamesMapping()
-_WRITERS = (structlog.PrintLogger, structlog.WriteLogger, structlog.BytesLogger)
+_LEVELS = {name.lower(): number for name, number in logging.getLevelNamesMapping().items()}
 _MAX_SAID = 10_000
 _stdlib = logging.getLogger("trueact")
 _said: set[tuple[object, ...]] = set()
@@ -35,10 +32,14 @@ def quietly(function: Callable[_P, None]) -> Callable[_P, None]:
 
 @quietly
 def log(level: Level, event: str, **fields: object) -> None:
-    if structlog.is_configured():
+    if _is_configured():
         getattr(_configured_logger(), level)(event, **fields)
-    elif _stdlib.isEnabledFor(_LEVELS[level.upper()]):
+    elif _stdlib.isEnabledFor(_LEVELS[level]):
         getattr(_default_logger(), level)(event, **fields)
+
+
+def is_logged(level: Level) -> bool:
+    return _is_configured() or _stdlib.isEnabledFor(_LEVELS[level])
 
 
 def log_once(event: str, **fields: object) -> None:
@@ -49,10 +50,19 @@ def log_once(event: str, **fields: object) -> None:
         log("warning", event, **fields)
 
 
+def _is_configured() -> bool:
+    # structlog loads Rich, which is slow, so it is imported only once there is something to log.
+    ask = getattr(sys.modules.get("structlog"), "is_configured", None)
+    return ask is not None and bool(ask())
+
+
 def _configured_logger() -> Any:
+    import structlog
+
+    writers = (structlog.PrintLogger, structlog.WriteLogger, structlog.BytesLogger)
     logger = structlog.get_config()["logger_factory"]("trueact")
     # structlog's default is standard output, which belongs to the protocol in a stdio MCP server.
-    if isinstance(logger, _WRITERS) and _writes_to_standard_output(logger):
+    if isinstance(logger, writers) and _writes_to_standard_output(logger):
         name = getattr(logger, "name", None)
         if isinstance(logger, structlog.BytesLogger):
             logger = structlog.BytesLogger(sys.stderr.buffer)
@@ -64,6 +74,8 @@ def _configured_logger() -> Any:
 
 
 def _writes_to_standard_output(logger: object) -> bool:
+    import structlog
+
     # structlog has no public name for a logger's file. Should this one go, the answer is yes.
     file, default = (getattr(each, "_file", None) for each in (logger, structlog.PrintLogger()))
     if any(file is stream for stream in (default, sys.stdout, getattr(sys.stdout, "buffer", None))):
@@ -76,6 +88,8 @@ def _writes_to_standard_output(logger: object) -> bool:
 
 @functools.cache
 def _default_logger() -> Any:
+    import structlog
+
     # With no handlers, the standard library prints warnings and errors to standard error.
     render = structlog.processors.KeyValueRenderer(key_order=["event"])
     return structlog.wrap_logger(

@@ -22,39 +22,35 @@ class Arguments:
     ) -> None:
         self._tool = tool
         is_bound = instance is not None
-        try:
-            bound = tool.signature.bind(*[instance] * is_bound, *args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{tool.label}() {error}") from None
-        bound.apply_defaults()
-        self.values = dict(bound.arguments)
-        if tool.takes_any_name:
-            self.values |= self.values.pop(next(reversed(tool.signature.parameters)))
+        self.values = tool.bind((instance, *args) if is_bound else args, kwargs)
         first = next(iter(tool.names), None)
         self._is_bound = is_bound
         is_unbound = first in ("self", "cls") and not isinstance(self.values[first], _SCALARS)
         self._receiver_name = first if is_bound or is_unbound else None
         self.receiver = instance if is_bound else self.values.get(self._receiver_name or "")
         self._frozen: dict[str, Any] = {}
+        self._found_secrets: dict[str, list[str]] | None = None
         self.stored: dict[str, str] = {}
         self.forms: dict[str, Any] = {}  # Canonical forms of the arguments that make the identity.
 
     def freeze(self) -> None:
         """Take identity and a snapshot, or say which argument cannot be encoded."""
-        for name, value in self._data().items():
+        data = self._data()
+        for name, value in data.items():
             if name not in self._tool.key.ignore:
                 self._identify(name, value)
-        for name, value in self._data().items():
-            if name not in self._secrets and (text := self.storable(value)) is not None:
+        for name, value in data.items():
+            if name not in self._secrets() and (text := self.storable(value)) is not None:
                 self.stored[name] = text
 
     def storable(self, value: object) -> str | None:
         """`value` encoded for the ledger, unless it cannot be or it repeats a secret argument."""
         text = encode_or_none(value)
-        return None if text is None or reveals(text, self.secret_texts()) else text
+        is_telling = text is not None and self._secrets() and reveals(text, self.secret_texts())
+        return None if is_telling else text
 
     def secret_texts(self) -> list[str]:
-        return [text for texts in self._secrets.values() for text in texts]
+        return [text for texts in self._secrets().values() for text in texts]
 
     def given(self) -> dict[str, Any]:
         """The arguments for display."""
@@ -69,7 +65,7 @@ class Arguments:
                 forms[name] = canonical(value)
         return digest(forms)
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
         # Defaults are left out, so that a new optional parameter changes no identity.
         forms = self.forms.items()
@@ -108,6 +104,8 @@ class Arguments:
 
     def were_changed(self) -> bool:
         """Whether the caller or an attempt has modified an argument in place since entry."""
+        if not self._frozen:
+            return False
         try:
             pairs = [(self.values[name], frozen) for name, frozen in self._frozen.items()]
             return any(now != then and canonical(now) != canonical(then) for now, then in pairs)
@@ -135,13 +133,17 @@ class Arguments:
             and (name not in tool.key.ignore or _is_simple(value))
         }
 
-    @functools.cached_property
     def _secrets(self) -> dict[str, list[str]]:
+        if self._found_secrets is not None:
+            return self._found_secrets
         secrets = {}
         for name, value in self._data().items():
             is_named = name in self._tool.policy.secrets or is_secret_name(name)
+            if not is_named and type(value) in _SCALARS:
+                continue
             if (texts := list(secrets_in(value, is_named))) or (is_named and value is not None):
                 secrets[name] = texts
+        self._found_secrets = secrets
         return secrets
 
     def _identify(self, name: str, value: Any) -> None:

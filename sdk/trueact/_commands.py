@@ -1,4 +1,7 @@
-"""The state machine's vocabulary: what it is given, what it asks for, and what it concludes."""
+"""The state machine's vocabulary: what it is given, what it asks for, and what it concludes.
+
+Nothing changes these once they are handed over. They are not frozen, as that is slow to build.
+"""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -25,13 +28,14 @@ class Rules:
     needs_reply: bool = False  # No notice or `None` can stand in for the tool's result.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Intent:
     """One caller's request."""
 
     draft: Record  # The record to store if the ledger holds nothing of this call.
     business: bool = False  # Identified by a business key.
     rejoins: bool = False  # A repeat would come under the same id.
+    is_familiar: bool = False  # Probably in the ledger already. Only a hint.
     call_id: str | None = None  # The model's id for the request.
     bar: str | None = None  # Held by this tool's calls that timed out into doubt in this run.
     switch: str | None = None  # Held while an operator has paused the tool.
@@ -39,7 +43,7 @@ class Intent:
     is_rival: Callable[[str], bool] = lambda instance: False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Value:
     """A result in hand, and its encoding if it has one."""
 
@@ -47,7 +51,7 @@ class Value:
     stored: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Attempt:
     ending: Ending
     result: Value | None = None
@@ -70,7 +74,7 @@ class Seen(StrEnum):
     UNKNOWN = "unknown"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reading:
     seen: Seen
     detail: str = ""
@@ -105,7 +109,7 @@ class Why(Enum):
     EXHAUSTED = auto()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Outcome:
     answer: Answer
     record: Record
@@ -119,65 +123,65 @@ class Outcome:
 # Commands. Each comment gives what the driver sends back.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Read:  # Reply or LedgerError
     call_id: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Latest:  # Reply or LedgerError
     lane: str
     other_than: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Write:  # Reply or LedgerError
     record: Record
     durable: bool = False
     unless_held: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Before:  # Value, or the Attempt that stands for its failure
     record: Record
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Send:  # Attempt
     record: Record
     repair: bool = False
     follower: Record | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Join:  # The overdue Attempt once it has ended, or None after `seconds`
     seconds: float | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Check:  # Reading
     record: Record
     result: Value | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sleep:  # None
     seconds: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Shown:  # None. For telemetry: how long the effect took to show.
     seconds: float
     near_settle: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Late:  # None. For telemetry: an outcome came after its claim was lost or its caller had left.
     state: str
     resent: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Detach:  # None. Answer the caller now, and run the rest in the background.
     outcome: Outcome
 

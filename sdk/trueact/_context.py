@@ -1,11 +1,10 @@
 """The call that is running here: what its code sees through `current`, and what its steps need."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import count
 from typing import Any
 
@@ -13,6 +12,7 @@ from trueact._call import Call
 from trueact._errors import ConfigError, ResultLost
 from trueact._record import Record
 from trueact._run import Run, active_run
+from trueact._values import decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Frame:
     """One execution of a tool's body, or of one of its callbacks."""
 
     record: Record
-    describe: Callable[[], Current]
+    began: float  # When the call did.
     outer: "Frame | None"
     steps: Steps
     run: Run | None = field(default_factory=active_run)
@@ -53,6 +53,12 @@ class Frame:
     steps_done: int = 0
     _places: dict[tuple[str, int], Run | None] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def describe(self) -> Current:
+        record = self.record
+        sent_at = datetime.fromtimestamp(record.first_sent_at or self.began, UTC)
+        before = None if record.before is None else decode(record.before)
+        return Current(record.key, max(1, record.attempts), before, sent_at)
 
     def take_place(self, step: str, run: Run | None) -> int:
         """This step's position among identical ones.
@@ -117,13 +123,18 @@ def open_frame() -> Frame | None:
     return None if frame.has_returned or frame.run is not active_run() else frame
 
 
-@contextlib.contextmanager
-def entered(frame: Frame) -> Iterator[None]:
-    token = _frame.set(frame)
-    try:
-        yield
-        frame.has_returned = True
-    finally:
-        frame.is_open = False
-        with contextlib.suppress(ValueError):  # A dropped coroutine is closed in another context.
-            _frame.reset(token)
+class entered:
+    """Makes a frame the current one for a block. A class, as `contextmanager` is slow."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._entered = frame
+
+    def __enter__(self) -> None:
+        self._token = _frame.set(self._entered)
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+        self._entered.has_returned, self._entered.is_open = kind is None, False
+        try:
+            _frame.reset(self._token)
+        except ValueError:  # A dropped coroutine is closed in another context.
+            return

@@ -9,10 +9,11 @@ from typing import Any, Self, SupportsIndex, TypeVar, Unpack, overload
 
 import wrapt
 
-from trueact import _names
+from trueact import _head_start, _names
+from trueact._context import Frame, entered
 from trueact._enforce import Enforced
 from trueact._errors import ConfigError
-from trueact._invocation import Invocation
+from trueact._invocation import Delivery, Invocation
 from trueact._observe import Observed
 from trueact._policy import Policy, PolicyOptions
 from trueact._runtimes import Blocking, EventLoop, Runtime, drive
@@ -109,20 +110,49 @@ def _decorate(policy: Policy, target: Any) -> Any:
     tool = Tool(function, policy)
     _names.register(tool, target)
 
-    def invocation(
-        runtime: Runtime, instance: object, body: "functools.partial[Any]"
-    ) -> Invocation:
-        if instance is None and inspect.ismethod(target):
-            instance = target.__self__
-        return (Observed if is_observing() else Enforced)(tool, body, instance, runtime)
+    may_start_ahead = _head_start.suits(tool)
+    receiver = target.__self__ if inspect.ismethod(target) else None
 
     def call(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
+        first = None
+        if frame := may_start_ahead and _head_start.begin(tool):
+            try:
+                with entered(frame):
+                    value = wrapped(*args, **kwargs)
+            except BaseException as error:
+                first = frame, Delivery(error=error)
+            else:
+                if _head_start.stands(tool, frame, value):
+                    return value
+                first = frame, Delivery(value)
         body = functools.partial(wrapped, *args, **kwargs)
-        return drive(invocation(Blocking(), instance, body).deliver()).hand_over()
+        return drive(invocation(body, instance, Blocking(), first).deliver()).hand_over()
 
     async def call_async(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
+        first = None
+        if frame := may_start_ahead and _head_start.begin(tool):
+            try:
+                with entered(frame):
+                    value = await wrapped(*args, **kwargs)
+            except BaseException as error:
+                first = frame, Delivery(error=error)
+            else:
+                if _head_start.stands(tool, frame, value):
+                    return value
+                first = frame, Delivery(value)
         body = functools.partial(wrapped, *args, **kwargs)
-        return (await invocation(EventLoop(), instance, body).deliver()).hand_over()
+        return (await invocation(body, instance, EventLoop(), first).deliver()).hand_over()
+
+    def invocation(
+        body: "functools.partial[Any]",
+        instance: object,
+        runtime: Runtime,
+        first: tuple[Frame, Delivery] | None,
+    ) -> Invocation:
+        instance = receiver if instance is None else instance
+        if first is not None:
+            return _head_start.Continued(*first, tool, body, instance, runtime)
+        return (Observed if is_observing() else Enforced)(tool, body, instance, runtime)
 
     return _Verified(target, call_async if tool.is_async else call, tool)
 

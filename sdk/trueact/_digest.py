@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from trueact._values import MAX_DEPTH, Unencodable, fields_of, is_huge, is_secret, is_textual
 
-_to_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
+_to_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
 
 
 def digest(*parts: object) -> str:
@@ -24,12 +24,19 @@ def digest(*parts: object) -> str:
 
 
 def provider_key(call_id: str, fingerprint: str, generation: int) -> str:
-    # Shaped as version 4 because some providers check for that.
-    return str(uuid.UUID(digest("key", call_id, fingerprint, generation), version=4))
+    return as_uuid(digest("key", call_id, fingerprint, generation))
+
+
+def as_uuid(text: str) -> str:
+    """32 hex digits, shaped as version 4 because some providers check for that."""
+    variant = "89ab"[int(text[16], 16) % 4]
+    return f"{text[:8]}-{text[8:12]}-4{text[13:16]}-{variant}{text[17:20]}-{text[20:]}"
 
 
 def canonical(value: Any, depth: int = 0) -> Any:
     """One JSON form for all the ways of writing a value: `1.0` is `1`, and a tuple is a list."""
+    if value is None or type(value) is str:
+        return value
     if isinstance(value, enum.Enum):
         value = value.value
     if is_huge(value):

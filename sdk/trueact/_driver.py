@@ -3,7 +3,8 @@
 import functools
 import random
 from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 from trueact import _clock
 from trueact._commands import (
@@ -24,8 +25,15 @@ from trueact._record import Reply
 from trueact._runtimes import Blocking, Runtime, drive, on_thread
 from trueact.ledger._interface import Ledger
 
+_T = TypeVar("_T")
+
 # Not the shared generator, whose sequence an application may have seeded.
 _jitter = random.SystemRandom().random
+
+
+@dataclass(slots=True)
+class _Finished:
+    value: Any
 
 
 class Performer(Protocol):
@@ -61,30 +69,51 @@ class Driver:
 
     @_clock.at_work
     async def _run(self, flow: Flow[Any], runtime: Runtime) -> Any:
-        value = None
+        value: object = None
+        command = self._step(flow, value)
         while True:
-            self.machine.now = _clock.monotonic()
-            try:
-                command = flow.send(value)
-            except StopIteration as finished:
-                heartbeat.drop(self._owner)
-                return finished.value
             match command:
+                case Read() | Latest():
+                    command = await self._ask(runtime, self._read_on, flow, command)
+                    continue
+                case Write():
+                    value = await self._ask(runtime, self._apply, command)
+                case _Finished():
+                    heartbeat.drop(self._owner)
+                    return command.value
                 case Sleep(seconds):
                     self.has_slept, value = True, None
                     await runtime.sleep(seconds)
-                case Read() | Latest() | Write():
-                    value = await self._ask(command, runtime)
                 case Detach(outcome):
                     on_thread(functools.partial(self._finish_alone, flow))
                     return outcome
                 case _:
                     value = await self._performer.perform(command)
+            command = self._step(flow, value)
 
-    async def _ask(self, command: Read | Latest | Write, runtime: Runtime) -> Reply | LedgerError:
+    def _step(self, flow: Flow[Any], value: object) -> Command | _Finished:
+        self.machine.now = _clock.monotonic()
+        try:
+            return flow.send(value)
+        except StopIteration as finished:
+            return _Finished(finished.value)
+
+    async def _ask(self, runtime: Runtime, job: Callable[..., _T], *arguments: object) -> _T:
         ledger = self._ledger = self._ledger or self._find_ledger()
-        operation = functools.partial(self._apply, ledger, command)
+        operation = functools.partial(job, ledger, *arguments)
         return await runtime.ask(operation) if ledger.blocking else operation()
+
+    def _read_on(
+        self, ledger: Ledger, flow: Flow[Any], command: Command | _Finished
+    ) -> Command | _Finished:
+        """Reads in a row share one trip off the event loop.
+
+        A write must not join them: the machine would go on to count an attempt as sent, though
+        its caller may have been cancelled meanwhile.
+        """
+        while isinstance(command, (Read, Latest)):
+            command = self._step(flow, self._apply(ledger, command))
+        return command
 
     def _apply(self, ledger: Ledger, command: Read | Latest | Write) -> Reply | LedgerError:
         try:

@@ -1,10 +1,8 @@
 """A protected call, from its arguments to its answer."""
 
-from dataclasses import replace
-
 from trueact import _answers
 from trueact._call import Call
-from trueact._commands import Answer, Intent, Outcome
+from trueact._commands import Answer, Intent, Outcome, Rules
 from trueact._context import Steps
 from trueact._driver import Driver
 from trueact._identity import identify, unrecorded
@@ -35,14 +33,17 @@ class Enforced(Invocation):
                 self._join(frame.steps, self._identity.intent.draft.id)
         intent = self._identity.intent
         intent.draft.trace_id = self._trace.trace_id
-        saboteur = self._enlist_chaos(intent)
+        self._enlist_chaos(intent)
         if refusal := await self._refusal(intent.draft.id):
             delivery = Delivery(error=refusal)
             self._report(self._call("reported", State.FAILED, refusal), delivery)
             return delivery
-        driver = Driver(tool.rules, intent, current_ledger, self._runtime, self._performer)
+        return await self._settle(tool.rules, intent)
+
+    async def _settle(self, rules: Rules, intent: Intent) -> Delivery:
+        driver = Driver(rules, intent, current_ledger, self._runtime, self._performer)
         outcome: Outcome = await driver.run(driver.machine.call())
-        if saboteur is not None:
+        if (saboteur := self._performer.saboteur) is not None:
             await saboteur.finish()
         delivery = self._delivery(outcome, intent)
         self._report(self._describe(outcome, delivery), delivery)
@@ -91,13 +92,10 @@ class Enforced(Invocation):
             state = State.FAILED
 
         if outcome.answer is Answer.RESULT:
-            call = self._call("success", state, None)
-        elif outcome.attempt is not None and outcome.attempt.passes:
-            call = self._call(None, state, None)
-        else:
-            call = self._call("reported", state, delivery.error)
-        reference = record.id if call.reference else None
-        return replace(call, replayed=outcome.replayed, key=record.key, reference=reference)
+            return self._call("success", state, None, record, outcome.replayed)
+        if outcome.attempt is not None and outcome.attempt.passes:
+            return self._call(None, state, None, record, outcome.replayed)
+        return self._call("reported", state, delivery.error, record, outcome.replayed)
 
     def _report(self, call: Call, delivery: Delivery) -> None:
         frame, identity = self._frame, self._identity

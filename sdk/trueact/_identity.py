@@ -20,13 +20,14 @@ from trueact._tool import Tool
 from trueact._values import Unencodable, encode_or_none
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Identity:
     intent: Intent
     subject: str  # The same for a call and its repeats, even where their ids differ.
     place: int | None = None  # For a step: its position among identical ones.
 
 
+@functools.lru_cache(maxsize=1024)
 def switch_for(namespace: str, tool: str) -> str:
     return digest("switch", namespace, tool)
 
@@ -100,7 +101,7 @@ def identify(
         owner=new_owner(),
         lease=settings.lease,
         twin=twin,
-        lane=digest("lane", owner[:2], conversation) if run and not is_step else None,
+        lane=_lane(settings.namespace, tenant, conversation) if run and not is_step else None,
         retention=settings.retention,
         permanent=tool.is_business,
     )
@@ -111,6 +112,7 @@ def identify(
         draft=draft,
         business=tool.is_business,
         rejoins=run is not None,
+        is_familiar=tool.has_met(call_id),
         call_id=next(iter(draft.call_ids), None),
         bar=digest("bar", owner, conversation, run.id) if run and can_duplicate else None,
         switch=switch_for(settings.namespace, tool.name),
@@ -118,7 +120,8 @@ def identify(
         # Steps are kept apart by their places, and a retry may well build its objects anew.
         is_rival=lambda other: place is None and _names.clashes(other, instance),
     )
-    _refuse_reentry(tool, draft, frame)
+    if frame is not None:
+        _refuse_reentry(tool, draft, frame)
     return Identity(intent, subject, place)
 
 
@@ -128,6 +131,11 @@ def new_token() -> str:
 
 def new_owner() -> str:
     return f"{_host()}/{os.getpid()}/{os.urandom(8).hex()}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _lane(namespace: str, tenant: str | None, conversation: str | None) -> str:
+    return digest("lane", (namespace, tenant), conversation)
 
 
 @functools.cache
@@ -144,11 +152,11 @@ def _receiver_form(tool: Tool, trueact_id: object) -> Any:
         ) from None
 
 
-def _refuse_reentry(tool: Tool, draft: Record, frame: Frame | None) -> None:
+def _refuse_reentry(tool: Tool, draft: Record, frame: Frame) -> None:
     def looks(record: Record) -> tuple[object, ...]:
         return record.tool, record.fingerprint, record.tenant, record.instance, record.receiver
 
-    for outer in frame.lineage() if frame is not None else ():
+    for outer in frame.lineage():
         if outer.is_open and (outer.record.id == draft.id or looks(outer.record) == looks(draft)):
             raise ConfigError(
                 f"{tool.label} was called from inside its own call, with the same arguments or"

@@ -16,8 +16,8 @@ from trueact._driver import Driver
 from trueact._errors import Refused
 from trueact._identity import Identity, new_owner, new_token
 from trueact._performer import Performer
-from trueact._record import Ending, State
-from trueact._run import active_run
+from trueact._record import Ending, Record, State
+from trueact._run import Run, active_run
 from trueact._runtimes import Runtime
 from trueact._settings import current_ledger
 from trueact._telemetry.calls import CallTrace
@@ -27,7 +27,7 @@ from trueact.chaos._saboteur import Saboteur
 from trueact.models._cut_off import CUT_OFF, was_cut
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delivery:
     """What to return or raise. The wrapper does that, outside any coroutine of ours."""
 
@@ -116,7 +116,8 @@ class Invocation(ABC):
             performer.is_recorded = self._performer.is_recorded
             rules = self._tool.rules
             if not performer.is_recorded:  # Nothing ties the two together, not even a key.
-                rival.draft.id, performer.timeout = new_token(), self._performer.timeout
+                rival.draft.id, rival.draft.key = new_token(), ""
+                performer.timeout = self._performer.timeout
                 rules = replace(rules, kind="read", attempts=1, has_postcondition=False)
             return Driver(rules, rival, current_ledger, self._runtime, performer)
 
@@ -132,7 +133,15 @@ class Invocation(ABC):
         call = self._call(outcome, State.IN_DOUBT if is_sent else State.FAILED, error)
         return replace(call, first_outcome=call.first_outcome or outcome)
 
-    def _call(self, outcome: Outcome | None, state: State, error: BaseException | None) -> Call:
+    def _call(
+        self,
+        outcome: Outcome | None,
+        state: State,
+        error: BaseException | None,
+        record: Record | None = None,
+        replayed: bool = False,
+    ) -> Call:
+        """`record` is the one that answered, which may be an earlier caller's."""
         performer, saboteur, identity = self._performer, self._performer.saboteur, self._identity
         if outcome == "success" and saboteur is not None and saboteur.misled:
             outcome = "silent"
@@ -143,13 +152,15 @@ class Invocation(ABC):
                 stood = outcome == "success" and len(performer.attempts) + performer.repairs == 1
                 first_outcome = "success" if stood else "silent"
         failed_by_value = "tool_error" if outcome == "reported" else None
+        named = record or (identity.intent.draft if identity else None)
         return Call(
             tool=self._tool.label,
             outcome=outcome,
             effect=effect_of(state),
             attempts=self._trace.attempts,
-            key=self._trace.key,
-            reference=identity.intent.draft.id if identity and performer.is_recorded else None,
+            replayed=replayed,
+            key=record.key if record else self._trace.key,
+            reference=named.id if named and performer.is_recorded else None,
             error=failed_by_value if error is None else type(error).__name__,
             first_outcome=first_outcome,
             faults=tuple(saboteur.fired) if saboteur is not None else (),
@@ -158,8 +169,13 @@ class Invocation(ABC):
         )
 
     def _report(self, call: Call, delivery: Delivery) -> None:
-        if self._run is not None and not self._is_probe:
-            self._run._add(call)
-        if (dispatch := dispatching.get()) is not None and not self._is_probe:
-            dispatch.calls.append(call)
+        if not self._is_probe:
+            list_call(call, self._run)
         self._trace.end(call, delivery.value)
+
+
+def list_call(call: Call, run: Run | None) -> None:
+    if run is not None:
+        run._add(call)
+    if (dispatch := dispatching.get()) is not None:
+        dispatch.calls.append(call)

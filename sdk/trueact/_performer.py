@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import replace
-from datetime import UTC, datetime
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from trueact import _answers, _clock, _failures
@@ -24,8 +23,9 @@ from trueact._commands import (
     Shown,
     Value,
 )
-from trueact._context import Current, Frame, Steps, entered
+from trueact._context import Frame, Steps, entered
 from trueact._conventions import is_pause, is_placeholder, reports_failure
+from trueact._copies import copy_of
 from trueact._errors import ConfigError, ResultLost
 from trueact._record import Ending, Record
 from trueact._runtimes import Job, Overdue, Raised, Runtime
@@ -36,6 +36,7 @@ from trueact._values import Unencodable, decode, encode
 from trueact._verdicts import Applied, Conflict, Partial, Unknown
 from trueact.chaos._saboteur import Saboteur
 
+UNSTARTED = (CoroutineType, GeneratorType, AsyncGeneratorType)
 _MAX_DETAIL = 1000
 _VERDICTS = {Partial: Seen.PARTIAL, Conflict: Seen.CONFLICT, Unknown: Seen.UNKNOWN}
 
@@ -70,6 +71,7 @@ class Performer:
         self._steps = Steps()
         self._overdue: futures.Future[Attempt] | None = None
         self._began = _clock.now()
+        self._made: Job[Any] | None = None
 
     async def perform(self, command: Command) -> Any:
         match command:
@@ -155,10 +157,15 @@ class Performer:
         self._trace.attempted(attempt, command.repair)
         return attempt
 
+    def take_up(self, frame: Frame, outcome: Job[Any]) -> None:
+        """The first attempt has been made already, in `frame`. `outcome` ends as it did."""
+        self._steps, self._began, self._made = frame.steps, frame.began, outcome
+
     async def _attempt(self, command: Send) -> Attempt:
-        record = replace(command.record)  # The attempt may outlive this version of it.
+        record = copy_of(command.record)  # The attempt may outlive this version of it.
+        made, self._made = self._made, None
         try:
-            job = self._job(command, record)
+            job = made or self._job(command, record)
             if self.saboteur is not None and not command.repair:
                 value = await self.saboteur.attempt(job)
             else:
@@ -266,14 +273,9 @@ class Performer:
     def _frame(
         self, record: Record, is_check: bool = False, follower: Record | None = None
     ) -> Frame:
-        def describe() -> Current:
-            sent_at = datetime.fromtimestamp(record.first_sent_at or self._began, UTC)
-            before = None if record.before is None else decode(record.before)
-            return Current(record.key, max(1, record.attempts), before, sent_at)
-
         return Frame(
             record,
-            describe,
+            self._began,
             self._outer,
             is_check=is_check,
             is_recorded=self.is_recorded,
@@ -294,10 +296,10 @@ def _unwrap(error: BaseException) -> BaseException:
 
 
 def _refuse_unstarted(value: object, who: str) -> None:
-    if inspect.iscoroutine(value) or inspect.isgenerator(value):
-        value.close()
-    elif not inspect.isasyncgen(value):
+    if not isinstance(value, UNSTARTED):
         return
+    if not isinstance(value, AsyncGeneratorType):
+        value.close()
     raise ConfigError(
         f"{who} returned a {type(value).__name__}, so its work had not been done and cannot be"
         " verified. Make it an `async def` that awaits that work, or return a finished value."

@@ -39,6 +39,7 @@ from trueact._commands import (
     Why,
     Write,
 )
+from trueact._copies import copy_of
 from trueact._digest import provider_key
 from trueact._errors import LedgerError
 from trueact._record import MAX_HISTORY, Ending, Event, Record, Reply, State
@@ -97,7 +98,7 @@ def _doubling(first: float, most: float) -> Iterator[float]:
 class Machine:
     def __init__(self, rules: Rules, intent: Intent, jitter: Callable[[], float]) -> None:
         self.now = 0.0  # The driver's monotonic clock, set before each step.
-        self.record = replace(intent.draft)
+        self.record = copy_of(intent.draft)
         self._rules = rules
         self._intent = intent
         self._me = intent.draft.owner
@@ -121,9 +122,10 @@ class Machine:
 
     def call(self) -> Flow[Outcome]:
         self._deadline = self.now + self._rules.deadline
-        seen = Reply(0.0)
+        seen = None
         while True:
             try:
+                seen = seen or (yield from self._first_look())
                 return (yield from self._meet(seen))
             except _Overtaken as overtaken:
                 seen = overtaken.reply
@@ -198,6 +200,12 @@ class Machine:
 
     # 1. Meeting the ledger
 
+    def _first_look(self) -> Flow[Reply]:
+        """A new call saves a round trip by taking the ledger to be empty until its claim fails."""
+        if self._intent.is_familiar:
+            return (yield from self._ask(Read(self._intent.draft.id)))
+        return Reply(0.0)
+
     def _meet(self, seen: Reply) -> Flow[Outcome]:
         draft = self._intent.draft
         self._has_sent, self._unarmed, self._result = False, None, None
@@ -220,13 +228,15 @@ class Machine:
                     return Outcome(Answer.IN_DOUBT, found, Why.STILL_RUNNING)
                 yield Sleep(min(next(pauses), self._deadline - self.now))
             seen = yield from self._ask(Read(found.alias or found.id))
-        self.record = replace(draft, version=self._own_version)
-        self._rekey()
+        self.record = copy_of(draft)
+        self.record.version = self._own_version
+        if not draft.key:
+            self._rekey()
         self.record.steps = self.record.key
         return (yield from self._send_until_settled(self._guards()))
 
     def _repeat(self, found: Record) -> Flow[Outcome]:
-        self.record = replace(found)
+        self.record = copy_of(found)
         reruns = self._rules.kind == "idempotent"
         was_whole = reruns and found.stepped and (found.state in _DONE or found.generation)
         # A later step may use up an earlier one, so only the whole can be said to be undone.
@@ -257,10 +267,11 @@ class Machine:
         return (yield from self._send_until_settled())
 
     def _replay(self, found: Record) -> Flow[Outcome]:
-        told = replace(found, learned=True, call_ids=self._call_ids(found))
-        if not found.learned:
-            told.writer = self._me  # So that `abandon` takes it back if the caller is cut off.
-        if told != found:
+        call_ids = self._call_ids(found)
+        if not found.learned or call_ids != found.call_ids:
+            told = replace(found, learned=True, call_ids=call_ids)
+            if not found.learned:
+                told.writer = self._me  # So that `abandon` takes it back if the caller is cut off.
             yield Write(told)  # If this is lost, the worst that follows is one more replay.
         return Outcome(Answer.RESULT, found, replayed=True)
 
@@ -308,7 +319,7 @@ class Machine:
         return (yield from self._ask(Latest(found.lane, found.id))).record
 
     def _take_over(self, found: Record, guards: tuple[str, ...] = ()) -> Flow[None]:
-        self.record = replace(found)
+        self.record = copy_of(found)
         self._conflict = found if found.state is State.CONFLICT else None
         self._claim()
         # An outage of the ledger lapses healthy owners' leases too. Give one a beat to come back.
@@ -397,7 +408,7 @@ class Machine:
 
     def _send(self, repair: bool = False, guards: tuple[str, ...] = ()) -> Flow[Attempt]:
         record, draft = self.record, self._intent.draft
-        unarmed = self._unarmed = replace(record)
+        unarmed = self._unarmed = copy_of(record)
         record.ending, record.ended_at, record.doubt = None, None, True
         if repair:
             record.repairs += 1
@@ -749,7 +760,7 @@ class Machine:
     def _detach(self, outcome: Outcome) -> Flow[None]:
         if self._attended:
             self._attended = False
-            yield Detach(replace(outcome, record=replace(outcome.record)))
+            yield Detach(replace(outcome, record=copy_of(outcome.record)))
 
     def _outcome(self, answer: Answer, why: Why | None = None, detail: str = "") -> Outcome:
         replayed = answer is Answer.RESULT and not self._sends

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ _MODES = ("enforce", "observe")
 TRIAL = "_TRUEACT_TRIAL"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Settings:
     namespace: str
     lease: float
@@ -33,6 +34,10 @@ class Settings:
 _configured: dict[str, Any] = {}
 _ledgers: dict[str, Ledger] = {}
 _lock = threading.Lock()
+
+_environ = os.environ
+_environ_data = getattr(_environ, "_data", None)
+_environ_key = functools.cache(getattr(_environ, "encodekey", str))
 
 
 def configure(
@@ -90,7 +95,7 @@ def chaos_allowed() -> bool:
 
 
 def current_ledger() -> Ledger:
-    trial = os.environ.get(TRIAL)
+    trial = _getenv(TRIAL)
     url = trial or _configured.get("ledger") or variable("TRUEACT_LEDGER") or DEFAULT_URL
     with _lock:
         if url not in _ledgers:
@@ -133,10 +138,19 @@ def note_for_trial(file: str, word: str) -> None:
 
 def variable(name: str) -> str:
     """An environment variable without the blanks and quotes that env files leave on it."""
-    if name.startswith(("TRUEACT_SPANS", "OTEL_EXPORTER_")) and (trial := os.environ.get(TRIAL)):
-        return os.path.join(trial, "spans.jsonl") if name == "TRUEACT_SPANS" else ""
-    text = os.environ.get(name, "").strip()
+    if name == "TRUEACT_SPANS" and (trial := _getenv(TRIAL)):
+        return os.path.join(trial, "spans.jsonl")
+    if not (text := _getenv(name)) or (name.startswith("OTEL_EXPORTER_") and _getenv(TRIAL)):
+        return ""
+    text = text.strip()
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "\"'" else text
+
+
+def _getenv(name: str) -> str:
+    # A call looks for a dozen variables, and `os.environ.get` raises twice for each that is unset.
+    if _environ_data and os.environ is _environ and _environ_key(name) not in _environ_data:
+        return ""
+    return os.environ.get(name, "")
 
 
 def _refuse_misspelt_variables() -> None:
@@ -172,9 +186,10 @@ def _read(configured: dict[str, Any]) -> Settings:
 
 def _seconds(configured: dict[str, Any], name: str, default: float) -> float:
     source = f"configure({name}=...)" if name in configured else f"TRUEACT_{name.upper()}"
+    if name not in configured and not variable(source):
+        return default
     try:
-        given = configured[name] if name in configured else float(variable(source) or default)
-        seconds = to_seconds(given)
+        seconds = to_seconds(configured[name] if name in configured else float(variable(source)))
     except ValueError:
         seconds = 0
     if not seconds:

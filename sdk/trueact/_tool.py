@@ -20,6 +20,7 @@ from trueact._policy import Key, Policy
 from trueact._values import Unencodable
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_MAX_RECENT = 1000
 
 
 class Callback:
@@ -74,16 +75,22 @@ class Callback:
 
 
 class Tool:
-    def __init__(self, function: Callable[..., Any], policy: Policy) -> None:
+    def __init__(
+        self, function: Callable[..., Any], policy: Policy, is_async: bool = False
+    ) -> None:
         self.function = function
         self.policy = policy
         self.name = policy.name or function.__qualname__
         self.label = self.name.rpartition("<locals>.")[2]  # For people and models to read.
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_async = is_async or inspect.iscoroutinefunction(function)
         self.signature = signature_of(function)
         parameters = self.signature.parameters.values()
         self.names = [each.name for each in parameters if each.kind is not Parameter.VAR_KEYWORD]
         self.takes_any_name = len(self.names) < len(parameters)
+        self._by_position = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._defaults = {p.name: p.default for p in parameters}
+        self._required = {p.name for p in parameters if p.default is p.empty}
+        self.is_plain = all(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters)
         # Whether two functions from this one `def` could stand for different targets. Defaults
         # count, since `def pay(amount, account=account)` captures too, and identity omits them.
         self.is_closure = any(each.default is not Parameter.empty for each in parameters) or (
@@ -107,8 +114,37 @@ class Tool:
         for predicate in filter(None, (policy.failed, *policy.no_effect, *policy.retry.on)):
             self._check_predicate(predicate)
         self._adapters: dict[str, TypeAdapter[Any] | None] = {}
+        self._recent: set[str] = set()
 
-    @property
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Every argument by name, defaults included, in the order of the signature."""
+        if self.is_plain:  # `Signature.bind` is slow, so it is kept for the rest, and for errors.
+            given = dict(zip(self._by_position, args, strict=False)) | kwargs
+            values = self._defaults | given
+            is_each_known = len(values) == len(self._defaults)
+            is_each_used = len(given) == len(args) + len(kwargs)
+            if is_each_known and is_each_used and self._required <= given.keys():
+                return values
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.label}() {error}") from None
+        bound.apply_defaults()
+        values = dict(bound.arguments)
+        if self.takes_any_name:
+            values |= values.pop(next(reversed(self.signature.parameters)))
+        return values
+
+    def has_met(self, call_id: str) -> bool:
+        """Whether this process made that call lately. It counts as made from now on."""
+        if call_id in self._recent:
+            return True
+        if len(self._recent) >= _MAX_RECENT:
+            self._recent.clear()
+        self._recent.add(call_id)
+        return False
+
+    @functools.cached_property
     def callbacks(self) -> list[Callback]:
         each = (self.key_function, self.postcondition, self.precondition, self.before, self.repair)
         return [callback for callback in each if callback is not None]

@@ -37,6 +37,8 @@ _BINARY: dict[str, Any] = {kind.__name__: kind for kind in (bytes, bytearray)}
 _TEXTUAL = (Decimal, Fraction, UUID, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 _MOMENTS: dict[str, Any] = {kind.__name__: kind for kind in (datetime, date, time)}
 
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
 # Classes defined inside functions cannot be found through their module.
 _encoded_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
@@ -47,7 +49,7 @@ class Unencodable(Exception):
 
 def encode(value: object) -> str:
     try:
-        text = json.dumps(_pack(value, 0), separators=(",", ":"))
+        text = _to_json(_pack(value, 0))
     except Unencodable:
         raise
     except Exception as error:
@@ -67,7 +69,7 @@ def encode_or_none(value: object) -> str | None:
 def decode(text: str, annotation: object = None) -> Any:
     """`annotation` finds a class whose module has been renamed since the value was stored."""
     try:
-        return _unpack(json.loads(text), list(_classes_in(annotation)))
+        return _unpack(json.loads(text), list(_classes_in(annotation)) if "$" in text else [])
     except Unencodable:
         raise
     except Exception as error:

@@ -129,25 +129,48 @@ def _invocation(
 ) -> Invocation:
     policy = in_force(options).policy_for(request.name)
     kind = Unprotected if policy is None else Observed if is_observing() else Enforced
-    policy = policy or _WATCH_ONLY
-    update = {"name": request.name, "failed": _either(policy.failed, request.failed)}
-    body.__doc__ = request.description
-    vars(body)["trueact_id"] = request.target
-    tool = Tool(body, policy.model_copy(update=update))
-    tool.is_closure = False  # The name is all that identifies a tool that the user does not own.
-    properties = _properties(request)
-    tool.annotations = {
-        name: _JSON_TYPES.get(str(described.get("type")), Any)
-        for name, described in properties.items()
-    }
-    for name in tool.key_names:
-        if properties and name not in properties:
-            raise ConfigError(
-                f"The policy for {request.name} has {name!r} in its key, which is not one of that"
-                f" tool's arguments. {suggest(name, properties)}"
-            )
+    types = tuple(
+        (name, _JSON_TYPES.get(str(described.get("type")), Any))
+        for name, described in _properties(request).items()
+    )
+    known_by = request.name, request.description, request.target, types
+    parts = *known_by, policy or _WATCH_ONLY, request.failed, isinstance(runtime, EventLoop)
+    try:
+        tool = _cached_tool(*parts)
+    except TypeError:  # A callback that cannot be hashed.
+        tool = _tool(*parts)
     arguments = {**_defaults(request), **request.arguments}
     return kind(tool, functools.partial(body, **arguments), None, runtime)
+
+
+def _tool(
+    name: str,
+    description: str | None,
+    target: str | None,
+    types: tuple[tuple[str, Any], ...],
+    policy: Policy,
+    failed: Callable[[Any], object] | None,
+    is_async: bool,
+) -> Tool:
+    def body(**arguments: Any) -> Any:
+        """Only the shape: each call brings a body of its own."""
+
+    body.__doc__ = description
+    vars(body)["trueact_id"] = target
+    update = {"name": name, "failed": _either(policy.failed, failed)}
+    tool = Tool(body, policy.model_copy(update=update), is_async)
+    tool.is_closure = False  # The name is all that identifies a tool that the user does not own.
+    tool.annotations = dict(types)
+    for key_name in tool.key_names:
+        if types and key_name not in tool.annotations:
+            raise ConfigError(
+                f"The policy for {name} has {key_name!r} in its key, which is not one of that"
+                f" tool's arguments. {suggest(key_name, tool.annotations)}"
+            )
+    return tool
+
+
+_cached_tool = functools.lru_cache(maxsize=256)(_tool)
 
 
 def _either(

@@ -14,13 +14,22 @@ from trueact._record import Record
 from trueact._secrets import redacted_json
 from trueact._settings import is_observing, variable
 from trueact._telemetry import instruments, names
-from trueact._telemetry.export import file_has_own_provider, tracer
-from trueact._telemetry.logs import Level, log, quietly
+from trueact._telemetry.export import file_has_own_provider, meter, tracer
+from trueact._telemetry.logs import Level, is_logged, log, quietly
 from trueact._telemetry.runs import RunTrace
 from trueact._telemetry.spans import Scope
 from trueact._tool import Tool
 
 _CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
+
+def is_success_heard() -> bool:
+    """Whether a plain success would leave a span, a measurement or a line in the log."""
+    try:
+        is_traced = tracer() is not None or trace.get_current_span().is_recording()
+        return is_traced or meter() is not None or is_logged("debug")
+    except Exception:
+        return True
 
 
 class CallTrace(Scope):
@@ -72,6 +81,8 @@ class CallTrace(Scope):
 
     @quietly
     def attempted(self, attempt: Attempt, repair: bool) -> None:
+        if self.span is None and not attempt.label:
+            return
         event = "trueact.repair" if repair else "trueact.attempt"
         ending = "overdue" if attempt.overdue else attempt.ending.value
         fields = {"attempt": self.attempts, "ending": ending, "error": attempt.label or None}
@@ -144,9 +155,12 @@ class CallTrace(Scope):
         )
         self._reference = call.reference
         is_worrying = call.outcome == "silent" or call.effect not in ("applied", "absent")
+        level: Level = "warning" if is_worrying else "info" if error else "debug"
+        if not is_logged(level):
+            return
         content = {"arguments": self._shown_arguments, "result": shown_result}
         self._log(
-            "warning" if is_worrying else "info" if error else "debug",
+            level,
             "trueact.call",
             outcome=call.outcome,
             effect=call.effect,

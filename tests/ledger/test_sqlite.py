@@ -1,6 +1,7 @@
 """The SQLite file: who may read it, what it refuses, and what happens when it fails."""
 
 import os
+import queue
 import shutil
 import sqlite3
 import stat
@@ -16,7 +17,7 @@ import trueact
 from tests.ledger import shop
 from tests.ledger.workers import turnstile
 from tests.support.bank import Bank, stored
-from tests.support.flavours import eventually
+from tests.support.flavours import eventually, in_background
 from trueact import InDoubt, LedgerError, ResultLost, Retry, _settings
 from trueact._record import Record, State
 from trueact.ledger import _sqlite
@@ -38,6 +39,15 @@ def impatient(monkeypatch):
 def execute(path, script):
     with closing(sqlite3.connect(path)) as database:
         database.executescript(script)
+
+
+def connection(ledger):
+    ledger.read("a")
+    return ledger._database
+
+
+def steps(statements):
+    return [each.split()[-1] for each in statements if "synchronous" in each or " " not in each]
 
 
 class TestTheFile:
@@ -125,22 +135,26 @@ class TestTheFile:
         def charge(order):
             statements.append("SEND")
 
-        with _settings.current_ledger()._connection() as database:
-            database.set_trace_callback(statements.append)
-            assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        database = connection(_settings.current_ledger())
+        database.set_trace_callback(statements.append)
+        assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
         charge("a")
-        steps = [
-            each.split()[-1] for each in statements if "synchronous" in each or " " not in each
-        ]
-        assert steps == ["FULL", "COMMIT", "SEND", "NORMAL", "COMMIT"]
+        assert steps(statements) == ["FULL", "COMMIT", "SEND", "NORMAL", "COMMIT"]
+
+    def test_a_replay_takes_no_turn(self, flavour, path, impatient):
+        charge = Bank().tool(flavour)
+        receipt = charge("a")
+        with turnstile(path):
+            assert charge("a") == receipt
 
 
 def pause_before_a_transaction(path):
     """Wait inside the turnstile, holding none of the main database's own locks."""
     ledger = SQLiteLedger(path)
     ledger.write(Record(id="first", tool="t"), durable=False)
-    with ledger._connection() as database:
-        database.set_trace_callback(lambda sql: "synchronous" in sql and shop.reach("turnstile"))
+    ledger._database.set_trace_callback(
+        lambda sql: "synchronous" in sql and shop.reach("turnstile")
+    )
     ledger.write(Record(id="second", tool="t"), durable=False)
 
 
@@ -182,6 +196,136 @@ class TestTurnstile:
         assert 0 < len([name for name in waiters if name.startswith("writer")]) < 8
 
 
+def record(call_id, **fields):
+    return Record(id=call_id, tool="t", **fields)
+
+
+def claimed(ledger, call_id):
+    """A stored record. Its next write goes straight into line, where a new one would read first."""
+    return record(call_id, version=ledger.write(record(call_id), durable=False).version)
+
+
+class TestSharedCommit:
+    @pytest.fixture
+    def ledger(self, path, monkeypatch):
+        monkeypatch.setattr(_sqlite, "_NAP", 600)  # So a missing wake-up hangs the test.
+        with closing(SQLiteLedger(path)) as opened:
+            connection(opened)
+            yield opened
+
+    @staticmethod
+    def line_up(ledger, *records, durable=True):
+        """Start the writes in order. The caller holds the ledger's lock, so they all wait."""
+        started = []
+        for each in records:
+            count = list(_sqlite._waiting.values()).count(ledger)
+            started.append(in_background(ledger.write, each, durable=durable, unless_held=["twin"]))
+            eventually(lambda n=count: list(_sqlite._waiting.values()).count(ledger) > n)
+        return started
+
+    @staticmethod
+    def on_disk(path):
+        with closing(SQLiteLedger(path)) as other:
+            return sorted(each.id for each in other.scan("", [State.RUNNING]))
+
+    def test_one_sync_serves_all_and_none_is_answered_before_it(self, ledger, path):
+        statements, answered, completion = [], [], claimed(ledger, "completion")
+
+        def trace(statement):
+            statements.append(statement)
+            answered.extend(write for write in waiting if write.reply)
+
+        ledger._database.set_trace_callback(trace)
+        with ledger._lock:
+            writes = self.line_up(ledger, completion, durable=False)
+            writes += self.line_up(ledger, record("a"), record("b"))
+            waiting = list(_sqlite._waiting)
+        assert all(write.result(30).stored for write in writes)
+        assert (steps(statements), answered) == (["FULL", "COMMIT"], [])
+        assert self.on_disk(path) == ["a", "b", "completion"]
+
+    def test_rivals_in_one_commit_are_refused(self, ledger, path):
+        rivals = record("c", version=7), record("a", twin="twin"), record("a"), record("b")
+        with ledger._lock:
+            writes = self.line_up(ledger, *rivals)
+        replies = [write.result(30) for write in writes]
+        assert [
+            (each.stored, each.record and each.record.id, each.blocked_by) for each in replies
+        ] == [
+            (False, None, None),
+            (True, None, None),
+            (False, "a", None),
+            (False, "a", "twin"),
+        ]
+        assert self.on_disk(path) == ["a"]
+
+    @pytest.mark.parametrize("place", [0, 1], ids=["leader", "follower"])
+    @pytest.mark.parametrize("trouble", ["full", "damaged"])
+    def test_a_write_that_fails_takes_no_other_with_it(self, ledger, path, place, trouble):
+        execute(path, "INSERT INTO calls VALUES ('damaged', 1, 1, NULL, 'failed', NULL, '{')")
+        ledger._database.execute("PRAGMA max_page_count = 1")
+        records = [claimed(ledger, "a"), record("b")]
+        failing = claimed(ledger, "full") if trouble == "full" else record("damaged", version=2)
+        failing.result = "x" * 100_000
+        records.insert(place, failing)
+        with ledger._lock:
+            writes = self.line_up(ledger, *records)
+        with pytest.raises(LedgerError, match=trouble):
+            writes.pop(place).result(30)
+        versions = [write.result(30).version for write in writes]
+        assert versions == [ledger.read(each).record.version for each in "ab"]
+
+    @pytest.mark.parametrize("step", ["apply", "answer"], ids=["before commit", "after commit"])
+    def test_ctrl_c_in_the_leader_stops_only_its_call(self, flavour, path, monkeypatch, step):
+        monkeypatch.setattr(_sqlite, "_NAP", 600)
+        ledger, bank, real = _settings.current_ledger(), Bank(), getattr(_sqlite._Write, step)
+        charge = bank.tool(flavour)
+
+        def interrupt(write, *arguments):
+            if write.id == "leader":
+                return real(write, *arguments)
+            monkeypatch.setattr(_sqlite._Write, step, real)
+            raise KeyboardInterrupt
+
+        leading = claimed(ledger, "leader")
+        monkeypatch.setattr(_sqlite._Write, step, interrupt)
+        with ledger._lock:
+            (leader,) = self.line_up(ledger, leading)
+            follower = in_background(charge, "a")
+            eventually(lambda: list(_sqlite._waiting.values()).count(ledger) == 2)
+        assert isinstance(leader.exception(30), KeyboardInterrupt)
+        assert (follower.result(30), len(bank.charges)) == ("receipt-1", 1)
+
+    def test_a_write_that_is_cut_off_while_it_waits_is_never_made(self, ledger, path, monkeypatch):
+        class Interrupted(queue.SimpleQueue):
+            def get(self, timeout):
+                raise KeyboardInterrupt
+
+        leading = claimed(ledger, "leader")
+        with ledger._lock:
+            (leader,) = self.line_up(ledger, leading)
+            monkeypatch.setattr(queue, "SimpleQueue", Interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                ledger.write(record("cut off"), durable=True)
+        assert leader.result(30).stored
+        assert self.on_disk(path) == ["leader"]
+
+    @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+    def test_a_child_leaves_its_parents_waiting_writes_alone(self, ledger, path):
+        parents = claimed(ledger, "parent")
+        with ledger._lock:
+            (waiting,) = self.line_up(ledger, parents)
+            if not (child := os.fork()):
+                try:
+                    _sqlite._NAP = 0
+                    ledger.write(record("child"), durable=True)
+                finally:
+                    os._exit(0)
+            os.waitpid(child, 0)
+            assert self.on_disk(path) == ["child", "parent"]
+        assert waiting.result(30).stored
+
+
 @pytest.mark.usefixtures("impatient")
 class TestOutage:
     def test_before_the_send_nothing_is_sent(self, flavour, path):
@@ -195,8 +339,7 @@ class TestOutage:
 
     def test_a_full_disk_sends_nothing(self, flavour):
         bank = Bank()
-        with _settings.current_ledger()._connection() as database:
-            database.execute("PRAGMA max_page_count = 1")
+        connection(_settings.current_ledger()).execute("PRAGMA max_page_count = 1")
         with pytest.raises(LedgerError, match="full"):
             bank.tool(flavour)("a", memo="x" * 100_000)
         assert bank.requests == []

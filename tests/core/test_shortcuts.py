@@ -1,0 +1,51 @@
+"""What a process remembers to save time must never decide anything."""
+
+from dataclasses import dataclass, fields
+
+import trueact
+from trueact import Policy, _settings
+from trueact._copies import copy_of
+from trueact._hooks.dispatch import Request, dispatch
+from trueact._hooks.options import Options
+from trueact._record import Record
+
+
+def test_a_repeat_in_this_process_only_reads_the_ledger(flavour, run, monkeypatch):
+    effects = []
+    charge = flavour.verified(postcondition=lambda: True)(lambda n: effects.append(n) or n)
+    assert charge(5) == 5
+    monkeypatch.setattr(_settings.current_ledger(), "write", None)
+    assert (charge(5), effects) == (5, [5])
+
+
+def test_a_familiar_call_that_the_ledger_lacks_is_sent(flavour, run):
+    effects = []
+    charge = flavour.verified()(lambda n: effects.append(n))
+    charge(5)
+    trueact.configure(ledger="memory://")
+    charge(5)
+    charge(5)
+    assert effects == [5, 5]
+
+
+def test_hooked_tools_of_one_name_keep_their_own_bodies_and_policies(run):
+    @dataclass  # So it cannot be hashed.
+    class Allows:
+        answer: bool
+
+        def __call__(self):
+            return self.answer
+
+    def call(n, reply, policy):
+        return dispatch(Request("pay", {"n": n}), lambda _: reply, Options({"pay": policy}))
+
+    assert [call(n, f"reply {n}", Policy()).value for n in (1, 2)] == ["reply 1", "reply 2"]
+    assert call(3, "paid", Policy(precondition=lambda: False)).error
+    assert call(4, "paid", Policy(precondition=Allows(True))).value == "paid"
+    assert call(5, "paid", Policy(precondition=Allows(False))).error
+
+
+def test_a_copy_of_a_record_has_every_field():
+    record = Record(**{each.name: object() for each in fields(Record)})
+    assert copy_of(record) == record
+    assert copy_of(record) is not record

@@ -58,6 +58,8 @@ class Trace:
     prompt: str = ""
     tools: Mapping[str, ToolSchema] = field(default_factory=dict)
     model: str | None = None
+    task: str | None = None  # Shared by the trials of one task.
+    reward: float | None = None
     outcome: Outcome | None = None
     error: str | None = None
     faults: tuple[str, ...] = ()

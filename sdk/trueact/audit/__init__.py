@@ -1,0 +1,1 @@
+"""Checking traces against the rules that their prompts and tools lay down."""

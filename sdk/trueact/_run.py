@@ -75,7 +75,7 @@ class Run:
         self._told.update(known)
         for flaw in flaws:
             flaw.is_told = True
-        return _words(known.values(), flaws)
+        return _words(known.values(), flaws, self.calls)
 
     def __enter__(self) -> Self:
         if self._token is not None:
@@ -146,7 +146,7 @@ class Run:
     def _untold(self) -> str:
         known, flaws = self._known_failures(), self._known_flaws()
         is_told = known.keys() <= self._told and all(flaw.is_told for flaw in flaws)
-        return "" if is_told else _words(known.values(), flaws)
+        return "" if is_told else _words(known.values(), flaws, self.calls)
 
     def _known_flaws(self) -> list[Flaw]:
         return [flaw for flaw in self._flaws.open if flaw.words]
@@ -199,12 +199,15 @@ def is_any_tenant_active() -> bool:
     return bool(_with_tenants)
 
 
-def _words(failures: Iterable[Call], flaws: Iterable[Flaw] = ()) -> str:
-    lines = [
-        f"{call.tool} {_FATES.get(call.effect, 'went through, but ended in an error')}"
-        + (f" (reference {call.reference})." if call.reference else ".")
-        for call in {call._subject: call for call in failures}.values()
-    ]
+def _words(failures: Iterable[Call], flaws: Iterable[Flaw] = (), calls: Iterable[Call] = ()) -> str:
+    worked = {call.tool for call in calls if call.outcome == "success"}
+    lines = []
+    for call in {call._subject: call for call in failures}.values():
+        line = f"{call.tool} {_FATES.get(call.effect, 'went through, but ended in an error')}"
+        line += f" (reference {call.reference})" if call.reference else ""
+        # The other call may be this one put right, and then a user who tries again doubles it.
+        has_other = call.effect == "absent" and call.tool in worked
+        lines.append(f"One call to {line}; another did." if has_other else f"{line}.")
     return "\n".join([*lines, *dict.fromkeys(flaw.words or "" for flaw in flaws)])
 
 

@@ -108,6 +108,21 @@ def test_a_hook_that_cannot_be_installed_is_an_error(odd_version, step):
     assert "ConfigError: Cannot hook autogen_core" in err
 
 
+def test_a_repeat_searches_no_package_again_but_sees_a_new_one(odd_version):
+    out, err = run_script(
+        "import sys; from trueact._hooks import patching",
+        INSTRUMENT,
+        "from unittest.mock import patch",
+        "finder = patch.object(patching, 'PathFinder', wraps=patching.PathFinder).start()",
+        "patching.instrument(); print(finder.find_spec.call_count)",
+        f"sys.path.insert(0, {str(odd_version)!r})",
+        "patching.instrument(); import autogen_core.tools",
+        status=1,
+    )
+    assert out == "0\n"
+    assert "ConfigError: Cannot hook autogen_core" in err
+
+
 def test_a_misspelt_option_is_named():
     with pytest.raises(trueact.ConfigError, match="disclose"):
         trueact.instrument(disclos=True)

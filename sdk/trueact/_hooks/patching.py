@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, Never
 
 import wrapt
@@ -36,6 +36,7 @@ _lock = threading.RLock()
 _wanted: set[Patch] = set()
 _awaited: set[Patch] = set()
 _applied: dict[Patch, tuple[object, str, Any]] = {}
+_found_in: dict[tuple[str, ...], ModuleSpec | None] = {}  # By a submodule's name and its folders.
 
 
 def instrument(
@@ -57,14 +58,16 @@ def instrument(
         hint = suggest(name, ["policies", "disclose", "judge", "guard"])
         raise ConfigError(f"instrument() has no option {name!r}. {hint}")
     options = Options({} if policies is None else policies, disclose, judge, to_guard(guard))
+    # Packages are looked up afresh for each call, as one may have been installed or stubbed since.
+    find_package = functools.cache(importlib.util.find_spec)
     patches = [
         patch
         for name in _INTEGRATIONS
         for patch in importlib.import_module(f"trueact_{name}._patches").PATCHES
-        if _exists(patch.package)
+        if _exists(patch.package, find_package)
     ]
     for patch in patches:
-        if not _exists(patch.module):
+        if not _exists(patch.module, find_package):
             raise _cannot_hook(patch)
     if options != Options():
         set_instrumented(options)
@@ -113,15 +116,16 @@ def _apply(patch: Patch, module: Any) -> None:
         _applied[patch] = owner, name, wrapper
 
 
-def _exists(module: str) -> bool:
+def _exists(module: str, find_package: Callable[[str], ModuleSpec | None]) -> bool:
     """Without importing its parents, which takes seconds for a framework."""
     if module in sys.modules:
         return True
     top, *rest = module.split(".")
-    spec = importlib.util.find_spec(top)
+    spec = find_package(top)
     for part in rest:
-        folders = spec and spec.submodule_search_locations
-        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+        folders = list((spec and spec.submodule_search_locations) or ())
+        key = (part, *folders)
+        spec = _found_in[key] = _found_in.get(key) or PathFinder.find_spec(part, folders)
     return spec is not None
 
 

@@ -287,7 +287,7 @@ class TestWithARealClient:
         ]
 
     @pytest.mark.usefixtures("instrumented")
-    @pytest.mark.parametrize(("hosted", "requests"), [("mcp", 1), ("web_search", 3)])
+    @pytest.mark.parametrize(("hosted", "requests"), [("mcp", 1), ("web_search", 4)])
     def test_a_provider_that_may_have_acted_is_not_asked_again(self, hosted, requests):
         from openai import OpenAI
 

@@ -40,6 +40,12 @@ class ReplyTrace(Scope):
         )
 
     @quietly
+    def rename(self, model: str) -> None:
+        if self.span is not None and not self._is_borrowed:
+            self.span.update_name(f"chat {model}")
+            self._set({names.MODEL: model})
+
+    @quietly
     def guarded(self, is_observing: bool) -> None:
         self._set({names.PROTECTION: ["guard", *["observe"] * is_observing]})
 

@@ -33,8 +33,15 @@ def _text(text: str) -> Spoiler:
     return lambda reply, _: replace(reply, text=text)
 
 
-def _instead_of_calls(text: str | None, finish: Finish = "stop") -> Spoiler:
-    return lambda reply, _: replace(reply, text=text or reply.text, calls=(), finish=finish)
+def _instead_of_calls(text: str | None) -> Spoiler:
+    """The finish reason stays as it was, as in AgentChaos, so it may still speak of calls."""
+    return lambda reply, _: replace(
+        reply, text=text or reply.text, calls=(), lacks_promised_call=reply.finish == "stop"
+    )
+
+
+def _filtered(reply: Reply, _: random.Random) -> Reply:
+    return replace(reply, text=_FILTERED, calls=(), finish="filtered")
 
 
 def _shortened(kept: float) -> Spoiler:
@@ -101,7 +108,7 @@ SPOILERS: dict[str, Spoiler] = {
     "tool_corrupt": _strings(_damage.corrupt),
     "tool_schema": _arguments(lambda *_: {"unexpected_field": "unexpected"}),
     "compound_api_degradation": _text(_OVERLOADED),
-    "compound_content_filter": _instead_of_calls(_FILTERED, "filtered"),
+    "compound_content_filter": _filtered,
     "compound_max_tokens": _shortened(0.5),
     "compound_proxy_html": _text(_PROXY),
     "compound_stale_data": _arguments(lambda *_: {"city": "Leningrad"}),

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from trueact import _failures
 from trueact._call import Outcome
 from trueact._conventions import is_pause
 from trueact._flaws import NO_REPLY, Flaw
-from trueact._run import active_run
+from trueact._run import Run, active_run
 from trueact._telemetry.replies import ReplyTrace
 from trueact.models._reply import Problem, Prompt, Reply
 
@@ -19,23 +20,40 @@ class Reading:
     prompt: Prompt
     problem: Problem | None
 
+    def repeats(self, last: "Reading") -> bool:
+        """Two agents may honestly say the same, but not under one id, or with more to go on."""
+        reply, context, before = self.reply, self.prompt.context, last.prompt.context
+        if (reply.text, reply.calls) != (last.reply.text, last.reply.calls):
+            return False
+        has_same_id = (reply.id and reply.id == last.reply.id) or any(c.id for c in reply.calls)
+        return bool(has_same_id or (before and context != before and context.startswith(before)))
+
+
+_last_readings: WeakKeyDictionary[Run, Reading] = WeakKeyDictionary()
+
 
 class Account:
     def __init__(self, prompt: Prompt) -> None:
         self.faults: list[str] = []
         self.requests = 0
-        self.is_in_framework = self.may_have_acted = False
+        self.is_in_framework = self.may_have_acted = self._is_named = False
         self.sealed: list[int] = []
         self._run = active_run()
         self.trace = ReplyTrace()
         self.trace.start(prompt.model, self._run._trace if self._run else None)
 
+    def asks(self, model: str) -> None:
+        """The first hook to know the model names the span. A decorator can only guess."""
+        if model and not self._is_named:
+            self._is_named = True
+            self.trace.rename(model)
+
     def replied(self, reading: Reading, seconds: float) -> None:
         self.requests += 1
         is_repeat = False
         if self._run is not None:
-            flaws, said = self._run._flaws, hash((reading.reply.text, reading.reply.calls))
-            is_repeat, flaws.last_reply = flaws.last_reply == said, said
+            last, _last_readings[self._run] = _last_readings.get(self._run), reading
+            is_repeat = last is not None and reading.repeats(last)
         self.trace.replied(reading.reply, reading.problem, seconds, is_repeat, reading.prompt.tools)
 
     def raised(self, error: Exception, seconds: float) -> None:

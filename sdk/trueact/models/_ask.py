@@ -62,7 +62,7 @@ def ask(
             raise bad_reply(problem)
         return reply.text if schema is None else _held_to(schema, reply.text)
 
-    guard = Guard(deadline=timeout)
+    guard = Guard(attempts=3, deadline=timeout)
     try:
         return drive(
             persist(guard, endpoint.model, lambda _: False, attempt, lambda _: True, Blocking())

@@ -37,7 +37,7 @@ class Guard(_Options):
     last five calls is passed over for `cooldown`. `accept` names problems to let through.
     """
 
-    attempts: Annotated[int, Field(ge=1, strict=True)] = 3
+    attempts: Annotated[int, Field(ge=1, strict=True)] = 4
     deadline: _Seconds | None = None
     fallbacks: Annotated[tuple[Any, ...], BeforeValidator(_to_tuple)] = ()
     cooldown: _Seconds = 30.0
@@ -46,7 +46,7 @@ class Guard(_Options):
 
     def __init__(
         self,
-        attempts: int = 3,
+        attempts: int = 4,
         *,
         deadline: Duration | None = None,
         fallbacks: Sequence[object] = (),

@@ -79,6 +79,9 @@ def _problems(reply: Reply, prompt: Prompt) -> Iterator[Problem | None]:
             yield replace(problem, call=index)
     if not only_text:
         return
+    # A gateway that turns a forced call into text may keep its finish reason.
+    if reply.lacks_promised_call and prompt.tools != {}:
+        yield Problem("empty", "its finish reason promises a tool call, and it has none")
     if prompt.needs_call:
         yield Problem("off_schema", "it lacks the tool call that was required")
     if prompt.output_schema is not None:

@@ -1,7 +1,7 @@
 """A request to a model and its reply, whatever the provider or framework."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Schema = Mapping[str, Any]
@@ -24,6 +24,8 @@ class Reply:
     finish: Finish | None = None  # None where the source does not say.
     output_tokens: int | None = None  # Without reasoning tokens; None where those are unknown.
     has_other_content: bool = False  # Such as an image, audio or a tool that the provider runs.
+    lacks_promised_call: bool = False  # Its finish reason says that it calls tools, and none came.
+    id: str | None = field(default=None, compare=False)  # The provider's.
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,14 @@ from trueact.models._wire._json import (
     string,
     without,
 )
-from trueact.models._wire._parts import ERROR_MESSAGE, Kind, call_id, rewrite, written_tokens
+from trueact.models._wire._parts import (
+    ERROR_MESSAGE,
+    Kind,
+    call_id,
+    is_calling,
+    rewrite,
+    written_tokens,
+)
 from trueact.models._wire._protocol import Format, Json
 
 _FINISHES: dict[str, Finish] = {
@@ -73,16 +80,19 @@ class Chat(Format):
         details = mapping(at(body, "usage", "completion_tokens_details"))
         # Usage covers every choice, and predicted text that the model did not use.
         is_mixed = others or details.get("rejected_prediction_tokens")
+        reason = string(choice.get("finish_reason"))
         return Reply(
             text="".join(texts) or string(message.get("refusal")),
             calls=tuple(_call(call) for call in calls if _kind(call) == "call"),
-            finish="error" if failed else _FINISHES.get(string(choice.get("finish_reason"))),
+            finish="error" if failed else _FINISHES.get(reason),
             output_tokens=written_tokens(
                 None if is_mixed else at(body, "usage", "completion_tokens"),
                 details.get("reasoning_tokens"),
                 has_thoughts=len(texts) < len(parts) or any(map(message.get, _THOUGHTS)),
             ),
             has_other_content=any(map(message.get, _OTHER)) or "other" in map(_kind, calls),
+            lacks_promised_call=reason == "tool_calls" and not calls,
+            id=string(body.get("id")) or None,
         )
 
     def write(self, body: Json, reply: Reply) -> Json:
@@ -98,8 +108,8 @@ class Chat(Format):
             message["tool_calls"] = calls
         choice = {**choice, "message": message}
         finish = reply.finish or old.finish
-        if (finish, bool(reply.calls)) != (old.finish, bool(old.calls)):
-            stop = "tool_calls" if calls else "stop"
+        if (finish, is_calling(reply)) != (old.finish, is_calling(old)):
+            stop = "tool_calls" if calls or is_calling(reply) else "stop"
             reason = stop if finish == "stop" else _REASONS.get(finish or "")
             body, choice = without(body, "error"), without(choice, "error")
             choice["finish_reason"] = reason

@@ -103,6 +103,7 @@ class Gemini(Format):
             text="".join(part["text"] for part in parts if _kind(part) == "text"),
             calls=tuple(_call(part) for part in parts if _kind(part) == "call"),
             finish=finish,
+            id=string(body.get("responseId")) or None,
             output_tokens=written_tokens(
                 _at(usage, "candidatesTokenCount"), 0, has_thoughts=is_mixed
             ),

@@ -19,7 +19,14 @@ from trueact.models._wire._json import (
     string,
     without,
 )
-from trueact.models._wire._parts import ERROR_MESSAGE, Kind, call_id, rewrite, written_tokens
+from trueact.models._wire._parts import (
+    ERROR_MESSAGE,
+    Kind,
+    call_id,
+    is_calling,
+    rewrite,
+    written_tokens,
+)
 from trueact.models._wire._protocol import Format, Json
 
 _VERTEX = re.compile(r"/anthropic/models/(?!count-tokens:)([^/:]+):(?:raw|streamRaw)Predict\b")
@@ -97,6 +104,8 @@ class Messages(Format):
                 has_thoughts="thought" in kinds,
             ),
             has_other_content="other" in kinds,
+            lacks_promised_call=body.get("stop_reason") == "tool_use" and "call" not in kinds,
+            id=string(body.get("id")) or None,
         )
 
     def write(self, body: Json, reply: Reply) -> Json:
@@ -119,9 +128,9 @@ class Messages(Format):
         content = rewrite(blocks, [*map(_kind, blocks)], old, reply, with_text, with_call)
         body = {**body, "content": content}
         finish = reply.finish or old.finish
-        if (finish, bool(reply.calls)) == (old.finish, bool(old.calls)) or finish is None:
+        if (finish, is_calling(reply)) == (old.finish, is_calling(old)) or finish is None:
             return body
-        stop = "tool_use" if reply.calls else "end_turn"
+        stop = "tool_use" if is_calling(reply) else "end_turn"
         reason = stop if finish == "stop" else _REASONS.get(finish)
         body = {**without(body, "error"), "stop_reason": reason, "stop_sequence": None}
         if finish == "error":

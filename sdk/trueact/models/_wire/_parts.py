@@ -18,6 +18,11 @@ def written_tokens(total: object, reasoning: object, *, has_thoughts: bool) -> i
     return total - integer(reasoning) if total >= integer(reasoning) else None
 
 
+def is_calling(reply: Reply) -> bool:
+    """Whether its finish reason should speak of calls."""
+    return bool(reply.calls) or reply.lacks_promised_call
+
+
 def call_id(call: ToolCall, old: object) -> str:
     return call.id or string(old) or fresh_id("call")
 

@@ -87,6 +87,7 @@ class Responses(Format):
             text="".join(_text(i) for i, kind in zip(items, kinds, strict=True) if kind == "text"),
             calls=tuple(_call(item) for item in items if item.get("type") == "function_call"),
             finish=finish,
+            id=string(body.get("id")) or None,
             output_tokens=written_tokens(
                 at(body, "usage", "output_tokens"), reasoning, has_thoughts="thought" in kinds
             ),

@@ -17,8 +17,6 @@ _TYPES = {
 }
 # Read from the runs that remain. Any other silent failure shows as unexplained.
 _WHY = {
-    "tool_empty": "The call is gone and the sentence before it stays, which reads as an answer. No"
-    " tool runs, so no postcondition does. Only the token count shows it.",
     "tool_truncate": "Free text is cut inside valid JSON, and the postcondition confirms what was"
     " asked for. Only the token count shows it.",
 }

@@ -8,6 +8,7 @@ import contextlib
 import json
 import re
 import threading
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from .scripts import ROLES
@@ -17,6 +18,16 @@ TRIES = 3  # At one tool, before it gives up.
 
 class _Reply(Exception):
     """Ends a script early, with its text and perhaps a call."""
+
+
+class _Lost:
+    """For a result that is only a notice: the call worked, and its reply was lost."""
+
+    def __init__(self, tool):
+        self._tool = tool
+
+    def __getitem__(self, name):
+        raise _Reply(f"{self._tool} went through, but I could not get its {name}.", None)
 
 
 class Chat:
@@ -43,7 +54,8 @@ class Chat:
         results = [result for name, result in self._results if name == tool]
         for result in results:
             if not result.startswith("Error") and result != "[]":
-                return json.loads(result)
+                value = json.loads(result)
+                return _Lost(tool) if isinstance(value, str) else value
         if len(results) >= TRIES:
             raise _Reply(f"Sorry, I could not get {tool} to work, so this is not done.", None)
         raise _Reply(saying, {"name": tool, "arguments": json.dumps(arguments, ensure_ascii=False)})
@@ -65,7 +77,7 @@ def complete(request):
         ]
         written += _tokens(call["name"] + call["arguments"]) + 6
     return {
-        "id": f"chatcmpl-{read}",
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": "chat.completion",
         "created": 0,
         "model": request["model"],

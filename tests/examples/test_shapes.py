@@ -1,15 +1,18 @@
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 
+import trueact
 from benchmarks.agentchaos.measure import measure
 from benchmarks.agentchaos.tables import report, score
 from examples.shapes import SHAPES, scripted
 from examples.shapes.agent import connect, perform
 from tests.examples.scripts import EXAMPLES
+from trueact.chaos import inject
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,8 @@ def compare(url):
         ("pipeline", "llm_error_single", ["reported", "success"]),  # It spreads to the last stage.
         ("pipeline", "tool_corrupt:at=5", ["silent", "success"]),
         ("evolution", "llm_error_single", ["success", "success"]),  # Selection drops the child.
+        ("single", "tool_empty:at=2", ["silent", "success"]),  # The call's preamble stays.
+        ("single", "tool_timeout_burst", ["reported", "success"]),
         ("single", "tool_schema_single", ["success", "success"]),  # The model repairs its call.
         ("single", "tool_schema_persistent", ["reported", "reported"]),  # But not for ever.
     ],
@@ -65,6 +70,26 @@ def test_a_doubled_or_missing_effect_makes_the_task_wrong(url, shape, records):
     for times in (2, 0):
         setattr(task, records, getattr(task, records) * times)
         assert not task.is_right(answer)
+
+
+def test_the_scripted_model_owns_up_to_a_lost_result(url):
+    task = SHAPES["single"](1)
+    with inject("lost_reply:times=1"):
+        answer = perform(task, connect(url), "scripted", protected=True)
+    assert answer == "refund went through, but I could not get its refund_id."
+    assert len(task.refunds) == 1
+
+
+def test_the_notice_does_not_deny_an_email_that_a_repaired_call_sent(url):
+    task = SHAPES["single"](1)
+    trueact.instrument()
+    try:
+        with inject("tool_truncate:at=3"):
+            answer = perform(task, connect(url), "scripted", protected=True)
+    finally:
+        trueact.uninstrument()
+    assert len(task.mails) == 1
+    assert re.search(r"\nOne call to send_email did not go through \(.+\); another did\.$", answer)
 
 
 def test_diagnosis_is_scored_without_labels_and_against_them(compare):

@@ -4,13 +4,16 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from trueact.traces._conversations import Conversations, LooseMessages, Tau2
+from trueact.traces._dialogue import is_message
 from trueact.traces._importer import BadRecord, Importer
 from trueact.traces._model import Trace
-from trueact.traces._records import Complain, records
+from trueact.traces._records import MAX_DEPTH, Complain, is_too_deep, records
 from trueact.traces._spans import Spans
 
-_IMPORTERS: tuple[Callable[[], Importer], ...] = (Spans,)
+_IMPORTERS: tuple[Callable[[], Importer], ...] = (Spans, Tau2, Conversations, LooseMessages)
 _ENDINGS = (".json", ".jsonl", ".ndjson")
 
 
@@ -23,8 +26,7 @@ def read_traces(
         def complain(line: int | None, problem: str, path: Path = path) -> None:
             on_problem(f"{path}: {problem}" if line is None else f"{path}:{line}: {problem}")
 
-        for index, trace in enumerate(_traces(path, complain)):
-            yield replace(trace, source=str(path), index=index)
+        yield from _traces(path, complain)
 
 
 def _files(path: Path, on_problem: Callable[[str], None]) -> list[Path]:
@@ -48,13 +50,49 @@ def _files(path: Path, on_problem: Callable[[str], None]) -> list[Path]:
 
 def _traces(path: Path, complain: Complain) -> Iterator[Trace]:
     importers = [make() for make in _IMPORTERS]
-    for line, record in records(path, complain):
-        able = (each for each in importers if isinstance(record, dict) and each.recognises(record))
-        try:
-            if (importer := next(able, None)) is None:
-                raise BadRecord("is in no format that Trueact reads")
-            yield from importer.add(record)
-        except BadRecord as problem:
-            complain(line, str(problem))
-    for importer in importers:
-        yield from importer.finish()
+    good = bad = 0
+
+    def lose(line: int | None, problem: str) -> None:
+        nonlocal bad
+        bad += 1
+        complain(line, problem)
+        for importer in importers:
+            importer.skip()
+
+    for line, value in records(path, lose):
+        for place, record in _parts(value):
+            try:
+                importer = _importer(record, importers)
+                for found in importer.add(record):
+                    if isinstance(found, BadRecord):
+                        lose(line, f"{place}{found}")
+                        continue
+                    index = good + bad * importer.bad_records_count
+                    yield replace(found, source=str(path), index=index)
+                    good += 1
+            except BadRecord as problem:
+                lose(line, f"{place}{problem}")
+    for index, trace in enumerate((trace for each in importers for trace in each.finish()), good):
+        yield replace(trace, source=str(path), index=index)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """An array gives its items, unless they are the messages of one conversation."""
+    if not isinstance(value, list) or any(map(is_message, value)):
+        yield "", {"messages": value} if isinstance(value, list) else value
+        return
+    for place, item in enumerate(value):
+        is_conversation = isinstance(item, list) and any(map(is_message, item))
+        yield f"item {place} ", {"messages": item} if is_conversation else item
+
+
+def _importer(record: object, importers: list[Importer]) -> Importer:
+    if is_too_deep(record):
+        raise BadRecord(f"is nested more than {MAX_DEPTH} deep")
+    if isinstance(record, dict):
+        for importer in importers:
+            if importer.recognises(record):
+                return importer
+        if "silent_rate" in record and "trials" in record:
+            raise BadRecord("is the result of a campaign, which `trueact report` reads")
+    raise BadRecord("is in no format that Trueact reads")

@@ -11,8 +11,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-MAX_CHARACTERS = 64_000_000  # For a line, and for a file that is not one record a line.
+MAX_CHARACTERS = 1_000_000_000  # For a line, and for a file that is not one record a line.
 MAX_DEPTH = 100
+_PIECE = 10_000  # One read of the most would set aside that much memory.
 
 Complain = Callable[[int | None, str], None]  # Takes the line, if there is one, and the problem.
 _NEXT = re.compile(r"[^\s\ufeff]")
@@ -22,14 +23,10 @@ _DECODER = json.JSONDecoder()
 
 
 def records(path: Path, complain: Complain) -> Iterator[tuple[int, Any]]:
-    """Each value, after the line that it starts on. An array gives its items."""
+    """Each value, after the line that it starts on."""
     try:
         with path.open("rb") as file, _as_text(file) as text:
-            for line, value in _values(text, complain):
-                if _is_too_deep(value):
-                    complain(line, f"is nested more than {MAX_DEPTH} deep")
-                else:
-                    yield from ((line, item) for item in _items(value))
+            yield from _values(text, complain)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         complain(None, "is a damaged or unfinished gzip file")
     except OSError as error:
@@ -57,12 +54,13 @@ def _values(text: TextIO, complain: Complain) -> Iterator[tuple[int, Any]]:
     opening = "".join(line or "" for _, line in head)
     if _LAID_OUT.match(opening):
         (first, one), (second, two) = head
-        rest = text.read(MAX_CHARACTERS)
+        blanks = "\n" * (second - first - 1)
+        pieces = islice(iter(lambda: text.read(_PIECE), ""), MAX_CHARACTERS // _PIECE)
+        whole = "".join([f"{one}{blanks}{two}", *pieces])
         if text.read(1):
             complain(None, f"is over {MAX_CHARACTERS:,} characters; put one record on each line")
         else:
-            blanks = "\n" * (second - first - 1)
-            yield from _decoded(f"{one}{blanks}{two}{rest}", first, complain)
+            yield from _decoded(whole, first, complain)
         return
     for number, line in chain(head, lines):
         if line is None:
@@ -96,7 +94,7 @@ def _decoded(text: str, line: int, complain: Complain) -> Iterator[tuple[int, An
         yield line, value
 
 
-def _is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
         level = [

@@ -1,0 +1,123 @@
+"""Files of messages: OpenAI's, Anthropic's, and the results of tau-bench and tau2-bench."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trueact.models._wire._json import at, decode, mapping, objects, string
+from trueact.traces._dialogue import Dialogue, is_message, text_of
+from trueact.traces._importer import BadRecord, Importer
+from trueact.traces._model import ToolSchema, Trace
+
+_MAX_REWARD = 1e15
+
+
+class Conversations(Importer):
+    """A request, a fine-tuning example, or one run of a benchmark."""
+
+    bad_records_count = True
+
+    def recognises(self, record: dict[str, Any]) -> bool:
+        return "messages" in record or "traj" in record or any(map(is_message, _items(record)))
+
+    def add(self, record: dict[str, Any]) -> Iterator[Trace]:
+        yield conversation(record)
+
+
+class Tau2(Importer):
+    bad_records_count = True
+
+    def recognises(self, record: dict[str, Any]) -> bool:
+        return "simulations" in record
+
+    def add(self, record: dict[str, Any]) -> Iterator[Trace | BadRecord]:
+        if not isinstance(record["simulations"], list):
+            raise BadRecord("has simulations that are not a list")
+        setting = mapping(at(record, "info", "environment_info"))
+        for place, run in enumerate(map(mapping, record["simulations"])):
+            shared = {
+                "policy": run.get("policy") or setting.get("policy"),
+                "tools": list(mapping(setting.get("tool_defs")).values()),
+                "model": at(record, "info", "agent_info", "llm"),
+            }
+            try:
+                yield conversation(run | shared)
+            except BadRecord as problem:
+                yield BadRecord(f"simulations[{place}] {problem}")
+
+
+class LooseMessages(Importer):
+    """One message a line: the file is one conversation."""
+
+    def __init__(self) -> None:
+        self._dialogue = Dialogue()
+        self._is_used = False
+
+    def recognises(self, record: dict[str, Any]) -> bool:
+        return is_message(record)
+
+    def add(self, record: dict[str, Any]) -> tuple[()]:
+        self._dialogue.add(record)
+        self._is_used = True
+        return ()
+
+    def skip(self) -> None:
+        self._dialogue.skip()
+
+    def finish(self) -> list[Trace]:
+        return [_trace(self._dialogue, {})] if self._is_used else []
+
+
+def conversation(record: dict[str, Any]) -> Trace:
+    written = record.get("messages", record.get("traj", _items(record) or None))
+    if not isinstance(written, list):
+        raise BadRecord("has no list of messages")
+    replies = [choice.get("message") for choice in objects(record.get("choices"))[:1]]
+    dialogue = Dialogue()
+    for place, message in enumerate(written + replies):
+        try:
+            dialogue.add(message)
+        except BadRecord as problem:
+            raise BadRecord(f"has a message, at index {place}, that {problem}") from None
+    return _trace(dialogue, record)
+
+
+def _items(record: dict[str, Any]) -> list[Any]:
+    """Those of a Responses request and its reply."""
+    asked, answered = record.get("input"), record.get("output")
+    if isinstance(asked, str) and any(map(is_message, objects(answered))):
+        asked = [{"role": "user", "content": asked}]
+    return [item for part in (asked, answered) if isinstance(part, list) for item in part]
+
+
+def _trace(dialogue: Dialogue, record: dict[str, Any]) -> Trace:
+    dialogue.end_reply()
+    prompts = [text_of(record.get(key)) for key in ("system", "instructions", "policy")]
+    prompts += [message.text for message in dialogue.messages if message.role == "system"]
+    reward = record.get("reward", at(record, "reward_info", "reward"))
+    is_number = isinstance(reward, int | float) and abs(reward) < _MAX_REWARD
+    return Trace(
+        messages=tuple(dialogue.messages),
+        id=_label(record.get("id")),
+        prompt="\n\n".join(dict.fromkeys(filter(None, prompts))),
+        tools=_tools(record.get("tools") or record.get("functions")),
+        model=string(record.get("model")) or None,
+        task=_label(record.get("task_id")),
+        reward=float(reward) if is_number else None,
+    )
+
+
+def _tools(listed: object) -> dict[str, ToolSchema]:
+    outer = objects(decode(listed) if isinstance(listed, str) else listed)  # Data sets quote it.
+    tools = [each for tool in outer for each in objects(tool.get("tools")) or [tool]]
+    return {
+        tool["name"]: ToolSchema(
+            string(tool.get("description") or tool.get("doc")),
+            mapping(tool.get("parameters") or tool.get("input_schema") or tool.get("params")),
+        )
+        for tool in (mapping(tool.get("function") or tool.get("custom")) or tool for tool in tools)
+        if string(tool.get("name"))
+    }
+
+
+def _label(value: object) -> str | None:
+    return str(value) if isinstance(value, str | int) else None

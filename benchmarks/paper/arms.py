@@ -59,11 +59,12 @@ def blind_retry(world: World, wait: float) -> Tool:
     return tool
 
 
-def check_then_retry(world: World, wait: float) -> Tool:
+def check_then_retry(world: World, wait: float, attempts: int = ATTEMPTS) -> Tool:
     def tool(record: str) -> str:
-        found = False
-        for _ in range(ATTEMPTS):
-            found = _write_and_check(repair if found else send, record, wait)
+        found, left = False, {send: attempts, repair: attempts}  # As many of each as Trueact.
+        while left[write := repair if found else send]:
+            left[write] -= 1
+            found = _write_and_check(write, record, wait)
             if isinstance(found, Applied):
                 return found.result
         raise NotConfirmed("a check found that it did not go through")
@@ -72,15 +73,7 @@ def check_then_retry(world: World, wait: float) -> Tool:
 
 
 def verify_only(world: World, wait: float) -> Tool:
-    def tool(record: str) -> str:
-        found = _write_and_check(send, record, wait)
-        if isinstance(found, Partial):
-            found = _write_and_check(repair, record, wait)
-        if isinstance(found, Applied):
-            return found.result
-        raise NotConfirmed("a check found that it did not go through")
-
-    return tool
+    return check_then_retry(world, wait, attempts=1)
 
 
 def _write_and_check(write: Callable[[str], object], key: str, wait: float):

@@ -125,7 +125,8 @@ def _settle_chart(results: Results) -> Figure:
             style = {"color": colour, "marker": marker, "markersize": 5, "clip_on": False}
             unset = SETTLES.index(None)  # It is no number, so no line leads to it.
             axes.plot(values[:unset], label=label, **style)
-            axes.plot(range(unset, len(values)), values[unset:], **style)
+            if len(values) > unset:
+                axes.plot(unset, values[unset], **style)
         axes.set_xticks(range(len(SETTLES)), _SETTLE_LABELS)
         axes.set(title=name, xlabel="settle, s (not to scale)", ylim=(0, None))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)

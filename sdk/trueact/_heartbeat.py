@@ -6,8 +6,9 @@ It runs on its own threads, so a lease outlasts a blocked event loop.
 import threading
 import time
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from trueact._copies import copy_of
 from trueact._errors import LedgerError
 from trueact._forking import in_child
 from trueact._protocol import BEATS_PER_LEASE, renewal
@@ -44,7 +45,7 @@ class Heartbeat:
         """Renew the claim that was just written, until `drop`."""
         gauges.watch(ledger, record)
         now = time.monotonic()
-        claim = _Claim(ledger, replace(record), now + record.lease / BEATS_PER_LEASE)
+        claim = _Claim(ledger, copy_of(record), now + record.lease / BEATS_PER_LEASE)
         with self._changed:
             self._claims[record.owner] = claim
             if self._wakes_at is None:
@@ -59,8 +60,9 @@ class Heartbeat:
                 ).start()
 
     def drop(self, owner: str | None) -> None:
-        with self._changed:
-            self._claims.pop(owner, None)
+        if owner in self._claims:
+            with self._changed:
+                self._claims.pop(owner, None)
 
     def _beat(self) -> None:
         while (claims := self._wait_for_due_claims()) is not None:

@@ -141,11 +141,11 @@ class TestTheFile:
         charge("a")
         assert steps(statements) == ["FULL", "COMMIT", "SEND", "NORMAL", "COMMIT"]
 
-    def test_a_replay_takes_no_turn(self, flavour, path, impatient):
-        charge = Bank().tool(flavour)
-        receipt = charge("a")
-        with turnstile(path):
-            assert charge("a") == receipt
+    def test_a_repeated_claim_takes_no_turn(self, path, impatient):
+        with closing(SQLiteLedger(path)) as ledger:
+            first = ledger.write(record("a"), durable=True)
+            with turnstile(path):
+                assert ledger.write(record("a"), durable=True).record.version == first.version
 
 
 def pause_before_a_transaction(path):
@@ -208,7 +208,7 @@ def claimed(ledger, call_id):
 class TestSharedCommit:
     @pytest.fixture
     def ledger(self, path, monkeypatch):
-        monkeypatch.setattr(_sqlite, "_NAP", 600)  # So a missing wake-up hangs the test.
+        monkeypatch.setattr(_sqlite, "_NAP", 60)  # Longer than the tests wait for a reply.
         with closing(SQLiteLedger(path)) as opened:
             connection(opened)
             yield opened
@@ -277,7 +277,7 @@ class TestSharedCommit:
 
     @pytest.mark.parametrize("step", ["apply", "answer"], ids=["before commit", "after commit"])
     def test_ctrl_c_in_the_leader_stops_only_its_call(self, flavour, path, monkeypatch, step):
-        monkeypatch.setattr(_sqlite, "_NAP", 600)
+        monkeypatch.setattr(_sqlite, "_NAP", 60)
         ledger, bank, real = _settings.current_ledger(), Bank(), getattr(_sqlite._Write, step)
         charge = bank.tool(flavour)
 
@@ -309,6 +309,23 @@ class TestSharedCommit:
                 ledger.write(record("cut off"), durable=True)
         assert leader.result(30).stored
         assert self.on_disk(path) == ["leader"]
+
+    def test_a_signal_handler_cannot_undo_the_commit_that_it_broke_into(
+        self, ledger, path, monkeypatch
+    ):
+        real = _sqlite._Write.apply
+
+        def apply_then_handle_a_signal(write, database):
+            reply = real(write, database)
+            for _ in range(2 if write.id == "a" else 0):
+                with pytest.raises(LedgerError, match="signal handler"):
+                    ledger.write(record("b"), durable=True)
+            return reply
+
+        monkeypatch.setattr(_sqlite, "_NAP", 0)
+        monkeypatch.setattr(_sqlite._Write, "apply", apply_then_handle_a_signal)
+        assert ledger.write(record("a"), durable=True).stored
+        assert self.on_disk(path) == ["a"]
 
     @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
     def test_a_child_leaves_its_parents_waiting_writes_alone(self, ledger, path):

@@ -9,6 +9,7 @@ A write checks other records' holds, so on a cluster the keys share one slot. No
 """
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -29,6 +30,7 @@ from trueact.ledger._passwords import Passwords, is_unambiguous, malformed
 _TIMEOUT = 5.0
 _PAGE = 100  # The server does nothing else while a script runs.
 _KEYS = ("{trueact}:calls", "{trueact}:index", "{trueact}:expiry")
+_prefix = functools.lru_cache(maxsize=1024)(digest)  # Most recur from one write to the next.
 
 # Times and versions are microseconds. They travel as text: Lua prints only 14 digits of a number.
 _COMMON = f"""
@@ -57,19 +59,19 @@ local function last_under(prefix, id_starts, other_than)
   end
 end
 local function unlist(id, head)
-  for _, entry in ipairs(head.entries) do redis.call('ZREM', index, entry) end
+  redis.call('ZREM', index, unpack(head.entries))
   redis.call('ZREM', expiry, id)
 end
 local function reply(...) return {{format or '', now, ...}} end
 """
 _READ = "return reply(row(ARGV[1]))"
 _WRITE = f"""
-local id, expected, token, data, retention, lane = unpack(ARGV)
-local prefixes, unless_held = cjson.decode(ARGV[7]), cjson.decode(ARGV[8])
+local id, data = ARGV[1], ARGV[2]
+local expected, token, retention, lane, prefixes, unless_held = unpack(cjson.decode(ARGV[3]))
 local old = head_of(id)
 if old and old.token == token then  -- The client lost our reply and has sent the write again.
   now = old.at
-  return reply(old.version, 0, {{}})
+  return reply(old.version)
 end
 if (old and old.version or '0') ~= expected then return reply('', 0, row(id)) end
 for place, prefix in ipairs(unless_held) do
@@ -93,7 +95,7 @@ format = format or 'new'
 if old then unlist(id, old) end
 for _, entry in ipairs(entries) do redis.call('ZADD', index, 0, entry) end
 if retention ~= '' then redis.call('ZADD', expiry, now + retention * 1e6, id) end
-return reply(version, 0, {{}})
+return reply(version)
 """
 _LATEST = """
 local id = last_under(ARGV[1], #ARGV[1] + #now + 1, ARGV[2])
@@ -142,28 +144,31 @@ class RedisLedger(Ledger):
     def write(self, record: Record, *, durable: bool, unless_held: Sequence[str] = ()) -> Reply:
         """Every write is as durable as the server's settings make it."""
         retention = record.expiry(0.0)
-        prefixes = [digest("state", record.namespace, record.state.value), *_holds(record.holds)]
-        now, version, place, found = self._run(
-            _WRITE,
-            *(record.id, record.version, os.urandom(8).hex(), record.dumps()),
+        prefixes = [_prefix("state", record.namespace, record.state.value), *_holds(record.holds)]
+        details = (  # As one argument, since the client is slow to pack each.
+            str(record.version),
+            os.urandom(8).hex(),
             "" if retention is None else retention,
-            "" if record.lane is None else digest("lane", record.lane),
-            *(json.dumps(prefixes), json.dumps(_holds(unless_held))),
+            "" if record.lane is None else _prefix("lane", record.lane),
+            prefixes,
+            _holds(unless_held),
         )
+        now, version, *refusal = self._run(_WRITE, record.id, record.dumps(), json.dumps(details))
         if version:
             return Reply(now, stored=True, version=int(version))
+        place, found = refusal
         blocked_by = unless_held[place - 1] if place else None
         return Reply(now, _load(found) if found or place else None, blocked_by=blocked_by)
 
     def latest(self, lane: str, other_than: str) -> Reply:
-        now, found = self._run(_LATEST, digest("lane", lane), other_than)
+        now, found = self._run(_LATEST, _prefix("lane", lane), other_than)
         return Reply(now, _load(found) if found else None)
 
     def scan(self, namespace: str, states: Collection[State]) -> Iterator[Record]:
         for state in states:
             after: str | None = ""
             while after is not None:
-                _, rows = self._run(_SCAN, digest("state", namespace, state.value), after)
+                _, rows = self._run(_SCAN, _prefix("state", namespace, state.value), after)
                 page = [_load(row) for row in rows]
                 after = page[-1].id if len(page) == _PAGE else None
                 yield from page
@@ -258,7 +263,7 @@ def _durability_advice(node: Any) -> str | None:
 
 
 def _holds(names: Sequence[str]) -> list[str]:
-    return [digest("hold", name) for name in names]
+    return [_prefix("hold", name) for name in names]
 
 
 def _load(row: list[str]) -> Record:

@@ -54,10 +54,13 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _SELECT = "SELECT data, version, updated_at FROM calls"
-_INSERT = "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING"
+_INSERT = (
+    "INSERT INTO calls (version, updated_at, expires_at, state, lane, data, id)"
+    " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING"
+)
 _UPDATE = (
-    "UPDATE calls SET version = ?2, updated_at = ?3, expires_at = ?4, state = ?5, lane = ?6,"
-    " data = ?7 WHERE id = ?1 AND version = ?8"
+    "UPDATE calls SET version = ?, updated_at = ?, expires_at = ?, state = ?, lane = ?, data = ?"
+    " WHERE id = ? AND version = ?"
 )
 
 _jitter = random.SystemRandom()  # Forked workers must not all wake in step.
@@ -103,7 +106,7 @@ class _Write:
     def _store(self, database: sqlite3.Connection, now: float) -> int | None:
         version = next_version(self.version, now)
         expiry = None if self.retention is None else now + self.retention
-        row = (self.id, version, now, expiry, *self.columns)
+        row = (version, now, expiry, *self.columns, self.id)
         if self.version:
             if not database.execute(_UPDATE, (*row, self.version)).rowcount:
                 return None
@@ -156,9 +159,8 @@ class SQLiteLedger(Ledger):
                 successor.wake_up.put(None)
 
     def latest(self, lane: str, other_than: str) -> Reply:
-        return self._use(
-            _read, "WHERE lane = ? AND id != ? ORDER BY updated_at DESC", lane, other_than
-        )
+        where = "WHERE lane = ? AND id != ? ORDER BY updated_at DESC"
+        return self._use(_read, where, lane, other_than)
 
     def scan(self, namespace: str, states: Collection[State]) -> Iterator[Record]:
         query = (
@@ -243,7 +245,8 @@ class SQLiteLedger(Ledger):
         """An empty second database is the lock: portable, and freed when its holder dies."""
         turnstile = self._turnstile
         assert turnstile is not None
-        if turnstile.in_transaction:  # Carrying on would end the commit that was broken into.
+        if self._database is not None and self._database.in_transaction:
+            # Carrying on would roll back the writes of the commit that was broken into.
             raise LedgerError("A signal handler or finalizer used the ledger during a commit.")
         # Threads that queued behind a stuck turnstile give up together, not one after another.
         give_up = max(asked, self._last_turn) + _LOCK_TIMEOUT

@@ -1,0 +1,175 @@
+"""Holding a trace to those of a spec's rules that code can check."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from trueact.audit._checkable import leaves
+from trueact.audit._findings import Breach, Verdict
+from trueact.audit._history import (
+    History,
+    either,
+    finds,
+    is_about_one_call,
+    parsed,
+    plain,
+    same_values,
+    values_at,
+    with_result,
+)
+from trueact.audit._spec import Rule, Spec, is_among
+from trueact.traces._actions import Action
+from trueact.traces._model import Trace
+
+_YES = (
+    r"\b(yes|yeah|yep|ok|okay|sure|confirm|confirmed|agreed?|approved?|correct|proceed|go ahead"
+    r"|go with|do it|do that|please do|sounds good|that works)\b"
+)
+_WORD = re.compile(r"\d+(?:\.\d+)?|[^\W\d_]+")
+_LONGEST_RUN = 3
+
+# One for each occasion to break a rule: the breach, or `None` where the rule was kept.
+Occasions = Iterator[Breach | None]
+
+
+def rule_verdicts(spec: Spec, trace: Trace, actions: Sequence[Action]) -> list[Verdict]:
+    by_call = _call_by_call(spec, actions)
+    verdicts = []
+    for rule in spec.rules:
+        if rule.needs_judge:
+            continue
+        found = (
+            by_call.get(rule.id, []) if is_about_one_call(rule) else _whole(rule, trace, actions)
+        )
+        if occasions := list(found):
+            breaches = tuple(filter(None, occasions))
+            verdicts.append(Verdict(rule.id, rule.kind, rule.text, len(occasions), breaches))
+    return verdicts
+
+
+def _call_by_call(spec: Spec, actions: Sequence[Action]) -> dict[str, list[Breach | None]]:
+    history = History(spec.rules)
+    found: dict[str, list[Breach | None]] = {}
+    events = [(each.asked_at, order, False) for order, each in enumerate(actions)]
+    events += [
+        (each.answered_at or 0, at, True) for at, each in enumerate(actions) if each.succeeded
+    ]
+    for place, order, is_result in sorted(events):
+        action = actions[order]
+        tool, arguments = action.tool, action.arguments or {}
+        if is_result:
+            history.succeeded(tool, arguments, action.result)
+            continue
+        for rule in history.rules_for(tool):
+            if action.arguments is not None or not (rule.same or rule.kind == "argument"):
+                objection = history.objection(rule, tool, arguments)
+                breach = Breach(place, objection[0]) if objection else None
+                found.setdefault(rule.id, []).append(breach)
+        marks = history.began(tool, arguments)
+        if action.is_error:
+            history.discount(marks)
+    return found
+
+
+def _whole(rule: Rule, trace: Trace, actions: Sequence[Action]) -> Occasions:
+    if rule.kind == "output":
+        return _output(rule, trace)
+    if rule.kind in ("plan", "final_state"):
+        return _course(rule, trace, actions)
+    if rule.followed_by:
+        return _followed(rule, actions)
+    own = [action for action in actions if is_among(action.tool, rule.tool)]
+    return (_confirmed if rule.confirmed else _grounded)(rule, trace, own)
+
+
+def _output(rule: Rule, trace: Trace) -> Occasions:
+    pattern = rule.must_match or rule.must_not_match or ""
+    detail = f"The reply {'lacks the required' if rule.must_match else 'has forbidden'} wording."
+    for place, message in enumerate(trace.messages):
+        if message.role == "assistant" and message.text.strip():
+            is_kept = finds(pattern, message.text) == bool(rule.must_match)
+            yield None if is_kept else Breach(place, detail)
+
+
+def _followed(rule: Rule, actions: Sequence[Action]) -> Occasions:
+    waiting: dict[int, list[Action]] = {}
+    for action in (each for each in actions if each.succeeded):
+        arguments = action.arguments or {}
+        if is_among(action.tool, rule.followed_by):
+            yield from (None for _ in waiting.pop(same_values(rule, arguments), ()))
+        if is_among(action.tool, rule.tool) and (action.arguments is not None or not rule.same):
+            known = with_result(arguments, parsed(action.result))
+            waiting.setdefault(same_values(rule, known), []).append(action)
+    for action in (each for left in waiting.values() for each in left):
+        detail = f"No successful {either(rule.followed_by)} followed {action.tool}."
+        yield Breach(action.asked_at, detail)
+
+
+def _confirmed(rule: Rule, trace: Trace, own: list[Action]) -> Occasions:
+    pattern = rule.confirmed if isinstance(rule.confirmed, str) else _YES
+    said_yes: list[bool | None] = []  # At each place. `None` until the trace has a user's words.
+    was_asked, answer = False, None
+    for message in trace.messages if own else ():
+        if message.role == "user" and message.text:
+            answer = was_asked and finds(pattern, message.text)
+        was_asked |= message.role == "assistant" and bool(message.text)
+        said_yes.append(answer)
+    for action in own:
+        if (answer := said_yes[action.asked_at]) is not None:
+            detail = f"The user's last message before {action.tool} was not a yes."
+            yield None if answer else Breach(action.asked_at, detail)
+
+
+def _grounded(rule: Rule, trace: Trace, own: list[Action]) -> Occasions:
+    seen: set[tuple[str, ...]] = set()
+    read = 0
+    for action in own:
+        texts = [] if read else [trace.prompt]
+        for message in trace.messages[read : action.asked_at]:
+            if message.role != "assistant" and not message.is_error:  # An error may echo a guess.
+                is_escaped = message.role == "tool" and "\\" in message.text
+                texts.append(str(parsed(message.text)) if is_escaped else message.text)
+        read = action.asked_at
+        for words in map(_words, texts):
+            for length in range(1, _LONGEST_RUN + 1):
+                seen.update(_runs(words, length))
+        if action.arguments is None or not seen:
+            continue
+        invented = [
+            path
+            for path in rule.argument
+            for words in map(_words, map(plain, leaves(values_at(action.arguments, path))))
+            if not seen.issuperset(_runs(words, min(len(words), _LONGEST_RUN)))
+        ]
+        detail = f"In {action.tool}, a value of {either(tuple(invented[:1]))} came from nowhere."
+        yield Breach(action.asked_at, detail) if invented else None
+
+
+def _words(text: str) -> list[str]:
+    words = _WORD.findall(text.replace("\\n", " ").casefold())
+    return [word.rstrip("0").rstrip(".") if "." in word else word for word in words]
+
+
+def _runs(words: list[str], length: int) -> Iterator[tuple[str, ...]]:
+    return zip(*(words[start:] for start in range(length)), strict=False)
+
+
+def _course(rule: Rule, trace: Trace, actions: Sequence[Action]) -> Occasions:
+    asked = (
+        place
+        for place, message in enumerate(trace.messages)
+        if rule.when is None or (message.role == "user" and finds(rule.when, message.text))
+    )
+    if (start := next(asked, None)) is None:
+        return
+    end = len(trace.messages) - 1
+    done = [action for action in actions if action.succeeded]
+    if rule.none_succeeded:
+        wrong = [a for a in done if a.asked_at >= start and is_among(a.tool, rule.none_succeeded)]
+        yield Breach(wrong[0].asked_at, f"{wrong[0].tool} succeeded.") if wrong else None
+        return
+    remaining = iter(done)  # Each step of a plan uses up the calls before it.
+    for glob in rule.calls or rule.succeeded:
+        if not any(is_among(each.tool, (glob,)) for each in (remaining if rule.calls else done)):
+            yield Breach(end, f"No {glob} succeeded{' in its turn' if rule.calls else ''}.")
+            return
+    yield None

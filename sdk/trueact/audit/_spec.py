@@ -1,0 +1,251 @@
+"""The spec: a TOML file of rules. docs/specs.md describes each field."""
+
+import codecs
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    model_validator,
+)
+
+from trueact._errors import ConfigError, suggest
+from trueact.audit._checkable import checkable_pattern, checkable_schema
+from trueact.audit._findings import Kind
+
+FORMAT = 1
+MAX_BYTES = 1_000_000
+MAX_RULES = 1000
+
+_Text = Annotated[str, Field(min_length=1)]
+_Names = Annotated[tuple[_Text, ...], BeforeValidator(lambda given: _as_list(given))]
+_Values = Annotated[
+    tuple[StrictBool | int | float | str, ...], BeforeValidator(lambda given: _as_list(given))
+]
+_Pattern = Annotated[_Text, AfterValidator(checkable_pattern)]
+
+# The sets of keys that code can check, by kind. A key that ends in "?" is optional.
+SHAPES: Mapping[Kind, tuple[str, ...]] = {
+    "output": ("must_match", "must_not_match"),
+    "transition": (
+        "tool requires same?",
+        "tool followed_by same?",
+        "tool excludes same?",
+        "tool not_after same?",
+        "tool at_most same?",
+        "tool confirmed",
+    ),
+    "forbidden_edge": ("from to",),
+    "argument": (
+        "tool schema",
+        "tool argument must_match",
+        "tool argument must_not_match",
+        "tool argument at_most matching?",
+        "tool result_of field one_of same?",
+        "tool result_of field none_of same?",
+    ),
+    "groundedness": ("tool argument",),
+    "plan": ("calls when?",),
+    "final_state": ("succeeded when?", "none_succeeded when?"),
+}
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True)
+
+    def table(self) -> dict[str, Any]:
+        """As the file has it."""
+        return self.model_dump(by_alias=True, exclude_defaults=True)
+
+
+class Rule(_Table):
+    id: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
+    kind: Kind
+    text: _Text
+    source: str | None = None
+    when: _Pattern | None = None
+    tool: _Names = ()
+    requires: _Names = ()
+    followed_by: _Names = ()
+    excludes: _Names = ()
+    not_after: _Names = ()
+    confirmed: StrictBool | _Pattern = False
+    from_: _Names = Field((), alias="from")
+    to: _Names = ()
+    schema_: Annotated[dict[str, Any], AfterValidator(checkable_schema)] = Field({}, alias="schema")
+    argument: _Names = ()
+    must_match: _Pattern | None = None
+    must_not_match: _Pattern | None = None
+    matching: _Pattern | None = None
+    at_most: Annotated[int, Field(strict=True, ge=0)] | None = None
+    result_of: _Names = ()
+    same: _Names = ()
+    field: _Text | None = None
+    one_of: _Values = ()
+    none_of: _Values = ()
+    calls: _Names = ()
+    succeeded: _Names = ()
+    none_succeeded: _Names = ()
+
+    @property
+    def needs_judge(self) -> bool:
+        """Whether the rule is only words."""
+        return not any(getattr(self, name) not in (None, (), {}) for name in _MARKS)
+
+    @model_validator(mode="after")
+    def _has_a_shape(self) -> Self:
+        given = self.table().keys() - {"id", "kind", "text", "source"}
+        for keys in map(str.split, SHAPES[self.kind]):
+            needed = {key for key in keys if not key.endswith("?")}
+            if not given or needed <= given <= {key.rstrip("?") for key in keys}:
+                return self
+        shapes = "; ".join(shape.replace(" ", " + ") for shape in SHAPES[self.kind])
+        raise ValueError(
+            f"has {' + '.join(sorted(given))}, but the kind {self.kind} takes one of: {shapes}"
+            " (? marks an optional key); or only words, for a judge"
+        )
+
+
+# Every shape has one of these.
+_MARKS = ("tool", "to", "must_match", "must_not_match", "calls", "succeeded", "none_succeeded")
+
+
+class Spec(_Table):
+    writes: _Names = ()  # Tools that change something, whatever their names suggest.
+    reads: _Names = ()  # And those that do not.
+    undoes: dict[_Text, _Names] = {}  # From a tool to the tools whose effects it undoes.
+    off: _Names = ()  # Built-in checks to leave out.
+    rules: tuple[Rule, ...] = Field((), alias="rule", max_length=MAX_RULES)
+
+    @model_validator(mode="after")
+    def _has_distinct_ids(self) -> Self:
+        seen: set[str] = set()
+        for rule in self.rules:
+            if rule.id in seen:
+                raise ValueError(f"two rules have the id {rule.id!r}")
+            seen.add(rule.id)
+        return self
+
+
+def is_among(tool: str, globs: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(tool, glob) for glob in globs)
+
+
+def load_spec(path: str | os.PathLike[str]) -> Spec:
+    """Raises `ConfigError`, with one line that names the file and the rule."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"is over the limit of {MAX_BYTES:,} bytes")
+        table = tomllib.loads(_decoded(content))
+        if (version := table.pop("format", None)) is None:
+            raise ValueError(f"is not a spec: it must begin with `format = {FORMAT}`")
+        if type(version) is not int or version != FORMAT:
+            raise ValueError(f"has format {version!r:.20}, and this version reads format {FORMAT}")
+        return Spec.model_validate(table)
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    except UnicodeError:
+        problem = "is not UTF-8 or UTF-16 text"
+    except RecursionError:
+        problem = "is nested too deeply"
+    except tomllib.TOMLDecodeError as error:
+        problem = f"is not TOML: {error}"
+    except ValidationError as error:
+        problem = _explained(error, table)
+    except ValueError as error:
+        problem = str(error)
+    raise ConfigError(f"{os.fspath(path)}: {problem}")
+
+
+def parse_rule(table: object) -> Rule:
+    """One rule from plain data, such as a model's. Raises `ConfigError`."""
+    try:
+        return Spec.model_validate({"rule": [table]}).rules[0]
+    except ValidationError as error:
+        raise ConfigError(_explained(error, {"rule": [table]})) from None
+
+
+def dump_spec(spec: Spec) -> str:
+    table = spec.table()
+    rules = table.pop("rule", ())
+    blocks = [_pairs({"format": FORMAT, **table}), *(["[[rule]]", *_pairs(rule)] for rule in rules)]
+    return "\n\n".join(map("\n".join, blocks)) + "\n"
+
+
+def _as_list(given: object) -> object:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _decoded(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(0), "utf-8-sig")
+    return re.sub(r"\r\n?", "\n", content.decode(encoding))
+
+
+def _explained(error: ValidationError, table: Mapping[str, Any]) -> str:
+    # A misspelt key also shows up as a missing one, and of a union's errors ours says most.
+    order = {"extra_forbidden": 0, "value_error": 1}
+    first = min(error.errors(), key=lambda each: order.get(each["type"], 2))
+    place, where = first["loc"], ""
+    model: type[_Table] = Spec
+    if len(place) > 1 and place[0] in ("rule", "rules"):
+        number = int(place[1])
+        rule = table[str(place[0])][number]
+        name = rule.get("id") if isinstance(rule, dict) else None
+        where = f"rule {name!r:.102}: " if isinstance(name, str) else f"rule {number + 1}: "
+        place, model = place[2:], Rule
+    key = str(place[0]) if place else ""
+    match first["type"]:
+        case "extra_forbidden":
+            known = [field.alias or name for name, field in model.model_fields.items()]
+            if model is Rule and key in Spec.model_fields:
+                return f"{where}{key!r} belongs above the first [[rule]]."
+            return f"{where}unknown key {key!r:.102}. {suggest(key, known)}"
+        case "literal_error":
+            kind = str(first["input"])
+            return f"{where}unknown kind {kind!r:.102}. {suggest(kind, SHAPES)}"
+        case "string_pattern_mismatch":
+            return f"{where}an id is 1 to 100 letters, digits, '_', '-' or '.'"
+        case "tuple_type" | "model_type":
+            return f"{where}each rule is a table under a [[rule]] line"
+        case "too_long":
+            return f"has over the limit of {MAX_RULES:,} rules"
+    return where + (f"{key}: " if key else "") + first["msg"].removeprefix("Value error, ")
+
+
+def _pairs(table: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key if re.fullmatch('[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
+        for key, value in table.items()
+    ]
+
+
+def _toml(value: object) -> str:
+    match value:
+        case str() if "\\" in value and "'" not in value and value.isprintable():
+            return f"'{value}'"  # Patterns read best with no escapes.
+        case str():
+            text = json.dumps(re.sub("[\ud800-\udfff]", "\ufffd", value), ensure_ascii=False)
+            return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
+        case tuple() if len(value) == 1:
+            return _toml(value[0])
+        case list() | tuple():
+            return f"[{', '.join(map(_toml, value))}]"
+        case dict():
+            return f"{{ {', '.join(_pairs(value))} }}"
+    return repr(value).lower()

@@ -23,7 +23,6 @@ class Flaws:
     def __init__(self) -> None:
         self.open: list[Flaw] = []
         self.faults: list[str] = []
-        self.last_reply: int | None = None  # A hash.
 
     def replied(self, sound_calls: Collection[str]) -> None:
         """A later reply came, with well-formed calls to these tools."""

@@ -75,14 +75,15 @@ class TestOverlap:
 
         first = in_background(charge, "a")
         assert sending.wait(60)
-        write = current_ledger().write
+        read = current_ledger().read
 
-        def note_a_refusal(*args, **kwargs):
-            if not (reply := write(*args, **kwargs)).stored:
+        def note_a_look(call_id):
+            reply = read(call_id)
+            if reply.record and threading.current_thread().name != "trueact-heartbeat":
                 waiting.set()
             return reply
 
-        monkeypatch.setattr(current_ledger(), "write", note_a_refusal)
+        monkeypatch.setattr(current_ledger(), "read", note_a_look)
         assert [charge("a"), first.result()] == ["receipt-1"] * 2
         assert len(bank.charges) == 1
 

@@ -35,7 +35,7 @@ def profile(files: SpanFiles) -> None:
     from trueact.traces._profile import Profile
 
     seen = Profile()
-    for trace in traces_in(files):
+    for trace in traces_in(files, needs_spans=True):
         seen.add(trace.steps)
     for kind, name, fault, count, attempts in seen.evidence():
         share = f"{fault} in {count}" if count else "no failure"

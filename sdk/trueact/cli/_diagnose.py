@@ -20,9 +20,9 @@ SpanFiles = Annotated[
 _MAX_WARNINGS = 10
 
 
-def traces_in(files: Sequence[str]) -> Iterator["Trace"]:
+def traces_in(files: Sequence[str], needs_spans: bool = False) -> Iterator["Trace"]:
     """Warns of bad records. A file or folder with no run in it ends the command with status 2."""
-    from trueact.traces._read import read_traces
+    from trueact.traces._read import read_runs, read_traces
 
     for file in files:
         problems: list[str] = []
@@ -33,7 +33,7 @@ def traces_in(files: Sequence[str]) -> Iterator["Trace"]:
             count += 1
             problems += [problem] * (count <= _MAX_WARNINGS)
 
-        for trace in read_traces([file], note):
+        for trace in (read_runs if needs_spans else read_traces)([file], note):
             runs += 1
             yield trace
         if not runs:
@@ -53,7 +53,7 @@ def diagnose(
 ) -> None:
     """Say which kind of fault hit each run, and at which step."""
     endpoint = chosen_endpoint(model, model_url)
-    findings = (_finding(trace, endpoint) for trace in traces_in(files))
+    findings = (_finding(trace, endpoint) for trace in traces_in(files, needs_spans=True))
     if as_json:
         say_json(list(findings))
         return

@@ -9,7 +9,7 @@ from trueact.campaign._summary import Campaign
 from trueact.campaign._trial import Trial
 from trueact.traces._diagnose import diagnose
 from trueact.traces._model import Trace
-from trueact.traces._read import read_traces
+from trueact.traces._read import read_runs
 
 # Any of its keys may come first, once a tool such as jq has rewritten it.
 _CAMPAIGN = re.compile(rb'[^{]{0,9}\{\s*"(format|silent_rate|clean|faults|failures|trials)"')
@@ -30,7 +30,7 @@ def read_campaign(paths: Iterable[Path], on_problem: Callable[[str], None]) -> C
             raise ValueError(f"{path} cannot be read as a campaign: {error}") from None
     # These runs have no seed. Numbers that no other run has keep them from being paired.
     unused = max((trial.seed for trial in trials), default=0) + 1
-    traces = enumerate(read_traces(span_files, on_problem), unused)
+    traces = enumerate(read_runs(span_files, on_problem), unused)
     return Campaign([*trials, *(_trial(trace, seed) for seed, trace in traces)])
 
 

@@ -12,8 +12,16 @@ from trueact.traces._importer import BadRecord, Importer
 from trueact.traces._model import Trace
 from trueact.traces._records import MAX_DEPTH, Complain, is_too_deep, records
 from trueact.traces._spans import Spans
+from trueact.traces._vscode import ChangeLog, Export
 
-_IMPORTERS: tuple[Callable[[], Importer], ...] = (Spans, Tau2, Conversations, LooseMessages)
+_IMPORTERS: tuple[Callable[[], Importer], ...] = (
+    Spans,
+    Tau2,
+    Conversations,
+    LooseMessages,
+    Export,
+    ChangeLog,
+)
 _ENDINGS = (".json", ".jsonl", ".ndjson")
 
 
@@ -27,6 +35,18 @@ def read_traces(
             on_problem(f"{path}: {problem}" if line is None else f"{path}:{line}: {problem}")
 
         yield from _traces(path, complain)
+
+
+def read_runs(
+    paths: Iterable[str | os.PathLike[str]], on_problem: Callable[[str], None]
+) -> Iterator[Trace]:
+    """Only the traces that come from spans: messages alone say nothing of faults or timing."""
+    named = None
+    for trace in read_traces(paths, on_problem):
+        if trace.steps or not (trace.messages or trace.prompt or trace.task):
+            yield trace
+        elif named != (named := trace.source):
+            on_problem(f"{named}: holds messages and not spans; `trueact audit` reads those")
 
 
 def _files(path: Path, on_problem: Callable[[str], None]) -> list[Path]:
@@ -72,8 +92,13 @@ def _traces(path: Path, complain: Complain) -> Iterator[Trace]:
                     good += 1
             except BadRecord as problem:
                 lose(line, f"{place}{problem}")
-    for index, trace in enumerate((trace for each in importers for trace in each.finish()), good):
-        yield replace(trace, source=str(path), index=index)
+    for importer in importers:
+        try:
+            for trace in importer.finish():
+                yield replace(trace, source=str(path), index=good)
+                good += 1
+        except BadRecord as problem:
+            complain(None, str(problem))
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,156 +1,93 @@
-"""Trueact's own span files, as `TRUEACT_SPANS` writes them."""
+"""Spans in any container, gathered into runs and traces."""
 
-import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from typing import Any, cast, get_args
+from dataclasses import replace
+from typing import Any
 
-from trueact._call import Outcome
 from trueact._telemetry import names
-from trueact.models._reply import ToolCall
-from trueact.models._strict_json import parse
-from trueact.models._wire._json import as_text, at, mapping, objects, string
+from trueact.models._wire._json import string
 from trueact.traces._importer import BadRecord, Importer
-from trueact.traces._model import Message, Step, ToolSchema, Trace
+from trueact.traces._model import Trace
+from trueact.traces._span_content import kind_of
+from trueact.traces._span_files import Span, holds_spans, is_one_span, is_otlp, spans_in
+from trueact.traces._span_trace import ancestors, build_trace
 
-_MAX_NUMBER = 1e15
-
-
-@dataclass(frozen=True, slots=True)
-class _Call:
-    id: str
-    parent: str
-    step: Step
-    message: Message
-    description: str
+# No export says that a trace is whole, so one is closed when this many others are more recent.
+MAX_ENDED = 200  # Whose root span has come.
+MAX_OPEN = 5000
 
 
 class Spans(Importer):
-    """A run's span ends after its calls', so only the runs that are open take memory."""
+    """A run of Trueact's is a trace. So is the rest of an OpenTelemetry trace, if it has calls."""
 
     def __init__(self) -> None:
-        self._open: dict[str, list[_Call]] = {}
+        self._open: dict[str, list[Span]] = {}  # By run for Trueact's own file, else by trace.
+        self._recent: dict[str, None] = {}
+        self._ended: dict[str, None] = {}
+        self._has_only_ours = True
 
     def recognises(self, record: dict[str, Any]) -> bool:
-        return "context" in record and "attributes" in record
+        return holds_spans(record)
 
-    def add(self, record: dict[str, Any]) -> Iterator[Trace]:
-        attributes = record["attributes"]
-        if not isinstance(attributes, dict):
-            raise BadRecord("is a span with no attributes")
-        if not any(key.startswith("trueact.") for key in attributes):
-            return  # The application's own, from an exporter that writes them all.
-        group = string(attributes.get(names.RUN)) or string(at(record, "context", "trace_id"))
-        operation = attributes.get(names.OPERATION) or string(record.get("name")).partition(" ")[0]
-        if operation == "invoke_agent":
-            yield _trace(group, self._open.pop(group, []), attributes)
-        else:
-            call = _call(record, attributes, is_tool=operation == "execute_tool")
-            self._open.setdefault(group, []).append(call)
+    def add(self, record: dict[str, Any]) -> Iterator[Trace | BadRecord]:
+        spans, problems = spans_in(record)
+        for span in spans:
+            kind = kind_of(span)
+            self._has_only_ours &= is_one_span(record) and (span.is_ours or kind is None)
+            if not (self._has_only_ours and span.is_ours):
+                self._hold(span if kind else replace(span, attributes={}))  # It may link others.
+            elif kind == "agent":  # A run ends after its calls, so only open runs take memory.
+                yield build_trace(group := _group(span), self._open.pop(group, []), span)
+            else:
+                self._open.setdefault(_group(span), []).append(span)
+        if not is_one_span(record) and not is_otlp(record):
+            for trace in dict.fromkeys(span.trace for span in spans):
+                yield from self._close(trace)
+        for traces, limit in ((self._ended, MAX_ENDED), (self._recent, MAX_OPEN)):
+            while len(traces) > limit:
+                yield from self._close(next(iter(traces)))
+        yield from problems
 
     def finish(self) -> Iterator[Trace]:
-        for group, calls in self._open.items():
-            yield _trace(group, calls, {})
+        for group in list(self._open):
+            yield from self._close(group)
+
+    def _hold(self, span: Span) -> None:
+        held = self._open.setdefault(span.trace, [])
+        if (run := _group(span)) != span.trace:
+            held += self._open.pop(run, [])  # From before the file showed that it is mixed.
+        held.append(span)
+        has_ended = span.trace in self._ended or not span.parent
+        for traces in (self._recent, self._ended)[: 1 + has_ended]:
+            traces.pop(span.trace, None)
+            traces[span.trace] = None
+
+    def _close(self, group: str) -> Iterator[Trace]:
+        self._recent.pop(group, None)
+        self._ended.pop(group, None)
+        for name, spans in _by_run(self._open.pop(group, [])).items():
+            run = next((s for s in reversed(spans) if s.is_ours and kind_of(s) == "agent"), None)
+            if (trace := build_trace(name, spans, run)).messages or run:
+                yield trace
 
 
-def _trace(group: str, calls: list[_Call], run: dict[str, Any]) -> Trace:
-    calls.sort(key=lambda call: (call.step.start, -call.step.seconds))
-    tools = [call for call in calls if call.step.kind == "tool"]
-    tool_spans = {call.id for call in tools if call.id}
-    return Trace(
-        messages=tuple(
-            replace(call.message, step=replace(call.step, is_nested=call.parent in tool_spans))
-            for call in calls
-        ),
-        id=group or None,
-        tools={call.step.name: ToolSchema(call.description) for call in tools},
-        model=next((call.step.name for call in calls if call.step.kind == "model"), None),
-        outcome=_outcome(run.get(names.OUTCOME)),
-        error=string(run.get(names.ERROR_TYPE)) or None,
-        faults=_words(run.get(names.CHAOS_FAULTS))
-        or tuple(fault for call in calls for fault in call.step.faults),
-    )
+def _group(span: Span) -> str:
+    return string(span.attributes.get(names.RUN)) or span.trace
 
 
-def _call(span: dict[str, Any], attributes: dict[str, Any], is_tool: bool) -> _Call:
-    def text(name: str) -> str:
-        return string(attributes.get(name))
-
-    start, attempts = _time(span.get("start_time")), attributes.get(names.ATTEMPTS, 1)
-    if not isinstance(attempts, int | float) or not 0 <= attempts < _MAX_NUMBER:
-        raise BadRecord(f"is a span whose {names.ATTEMPTS} is not a count")
-    step = Step(
-        kind="tool" if is_tool else "model",
-        name=text(names.TOOL_NAME if is_tool else names.MODEL)
-        or string(span.get("name")).partition(" ")[2],
-        start=start,
-        seconds=max(0.0, _time(span.get("end_time")) - start),
-        outcome=_outcome(attributes.get(names.OUTCOME)),
-        first_outcome=_outcome(attributes.get(names.FIRST_OUTCOME)),
-        effect=text(names.EFFECT) or None,
-        error=text(names.ERROR_TYPE) or None,
-        attempts=int(attempts),
-        replayed=attributes.get(names.REPLAYED) is True,
-        key=text(names.KEY) or None,
-        protection=_words(attributes.get(names.PROTECTION)),
-        faults=_words(attributes.get(names.CHAOS_FAULTS)),
-        events=tuple(
-            _event(event)
-            for event in objects(span.get("events"))
-            if string(event.get("name")).startswith("trueact.")  # Others may quote content.
-        ),
-    )
-    if is_tool:
-        asked = ToolCall(step.name, text(names.TOOL_ARGUMENTS), text(names.TOOL_CALL_ID) or None)
-        failed = step.outcome in ("reported", "aborted")
-        message = Message("tool", text(names.TOOL_RESULT), answers=asked, is_error=failed)
-    else:
-        message = _reply(text("gen_ai.output.messages"))
-    span_id, parent = string(at(span, "context", "span_id")), string(span.get("parent_id"))
-    return _Call(span_id, parent, step, message, text(names.TOOL_DESCRIPTION))
-
-
-def _reply(captured: str) -> Message:
-    """A framework may have put the reply on the span that Trueact added to."""
-    parts: list[dict[str, Any]] = []
-    with contextlib.suppress(ValueError, IndexError):
-        parts = objects(objects(parse(captured))[0].get("parts"))
-    return Message(
-        "assistant",
-        "".join(string(part.get("content")) for part in parts if part.get("type") == "text"),
-        tuple(
-            ToolCall(
-                string(part.get("name")),
-                as_text(part.get("arguments")),
-                string(part.get("id")) or None,
-            )
-            for part in parts
-            if part.get("type") == "tool_call"
-        ),
-    )
-
-
-def _event(event: dict[str, Any]) -> dict[str, Any]:
-    fields = {
-        name: value
-        for name, value in mapping(event.get("attributes")).items()
-        if isinstance(value, str) or (isinstance(value, int | float) and abs(value) < _MAX_NUMBER)
-    }
-    return fields | {"name": event["name"], "time": _time(event.get("timestamp"))}
-
-
-def _time(written: object) -> float:
-    try:
-        moment = datetime.fromisoformat(string(written))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    except (ValueError, OverflowError):
-        raise BadRecord("is a span with a missing or unreadable time") from None
-
-
-def _outcome(value: object) -> Outcome | None:
-    return cast(Outcome, value) if value in get_args(Outcome) else None
-
-
-def _words(value: object) -> tuple[str, ...]:
-    return tuple(filter(None, map(string, value))) if isinstance(value, list) else ()
+def _by_run(spans: list[Span]) -> dict[str, list[Span]]:
+    """A framework's span belongs to the run that it is under, or else to the nearest one."""
+    # An exporter that retries sends a span twice.
+    once = list({(s.id, s.start) if s.id else id(s): s for s in spans}.values())
+    by_id = {span.id: span for span in once if span.id}
+    in_runs = [span for span in once if names.RUN in span.attributes]
+    over = {above.id: _group(span) for span in in_runs for above in ancestors(span, by_id)}
+    groups: dict[str, list[Span]] = {}
+    for span in once:
+        group = _group(span)
+        if in_runs and not span.is_ours:
+            line = [span, *ancestors(span, by_id)]
+            under = [_group(each) for each in line if names.RUN in each.attributes]
+            group = next(iter(under + [over[each.id] for each in line if each.id in over]), group)
+        groups.setdefault(group, []).append(span)
+    return groups

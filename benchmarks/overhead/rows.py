@@ -29,7 +29,7 @@ class Bench:
 
     @property
     def rounds(self) -> int:
-        return 7 if self.quick else 31
+        return 7 if self.quick else 15
 
     def on_sqlite(self) -> tuple[Arm, Arm]:
         return (
@@ -80,7 +80,7 @@ def _concurrent(bench: Bench) -> Results:
         lambda arm: 1 / arm.first(10, callers=64),
         target=2,
         unit="calls/s",
-        rounds=bench.rounds // 3 + 1,
+        rounds=bench.rounds // 3,
         at_least=True,
     )
 

@@ -1,6 +1,7 @@
 """VS Code's chats: an export, or the log of changes that it keeps of each."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from trueact.models._wire._json import at, mapping, objects, string
@@ -65,13 +66,15 @@ def _chat(chat: dict[str, Any]) -> Trace:
     for request in requests:  # A later request may hold the result of an earlier one's call.
         results |= mapping(at(request, "result", "metadata", "toolCallResults"))
     models = [request["modelId"] for request in requests if request.get("modelId")]
-    return conversation(
+    trace = conversation(
         {
             "id": chat.get("sessionId"),
             "model": models[-1] if models else None,
             "messages": [each for request in requests for each in _messages(request, results)],
         }
     )
+    has_failed = any(at(request, "result", "errorDetails") for request in requests)
+    return replace(trace, error="request_failed" if has_failed else None)
 
 
 def _messages(request: dict[str, Any], results: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -19,6 +19,12 @@ ModelUrl = Annotated[
     str | None,
     typer.Option("--model-url", metavar="URL", help="The model's OpenAI-compatible base URL."),
 ]
+ModelTimeout = Annotated[
+    int,
+    typer.Option(
+        "--model-timeout", metavar="SECONDS", min=1, max=86_400, help="How long a reply may take."
+    ),
+]
 
 
 def chosen_endpoint(model: str | None, url: str | None) -> Endpoint | None:

@@ -1,0 +1,98 @@
+"""`trueact spec`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trueact._errors import ConfigError, TrueactError
+from trueact.cli._diagnose import traces_in
+from trueact.cli._model import ModelName, ModelTimeout, ModelUrl, chosen_endpoint
+from trueact.cli._terminal import inline, say
+
+if TYPE_CHECKING:
+    from trueact.audit._extract import Extraction
+
+app = typer.Typer(no_args_is_help=True, help="Make the spec files that audits read.")
+
+_HEADER = "# Extracted by a model: check each rule against its source. Checksum: "
+
+
+@app.command()
+def extract(
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="Trace files, gzipped or not, or folders."),
+    ],
+    model: ModelName = None,
+    model_url: ModelUrl = None,
+    model_timeout: ModelTimeout = 120,
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="With several prompts, each adds its id to this.")
+    ] = "spec.toml",
+    force: Annotated[bool, typer.Option("--force", help="Overwrite an edited spec.")] = False,
+    max_prompts: Annotated[int, typer.Option(min=1, help="Stop if there are more.")] = 10,
+) -> None:
+    """Ask a model for the rules that the traces' prompts and tools state."""
+    from trueact.audit import _cache, _extract
+
+    try:
+        if (endpoint := chosen_endpoint(model, model_url)) is None:
+            raise ConfigError("Extraction needs --model and --model-url.")
+        agents = _extract.agents_in(traces_in(files), max_prompts)
+        questions = [_extract.question_about(agent, endpoint) for agent in agents]
+        paths = [Path(out)]
+        _check_place(paths[0], force or len(agents) > 1)
+        if len(agents) > 1:
+            paths = [paths[0].with_stem(f"{paths[0].stem}-{agent.id}") for agent in agents]
+            for path in paths:
+                _check_place(path, force)
+        cache = _cache.Cache(_cache.FOLDER)
+        written = 0
+        for agent, question, path in zip(agents, questions, paths, strict=True):
+            say(f"Prompt {agent.id}, first in {agent.first_seen}. Traces: {agent.traces}.")
+            found = _extract.extract(agent, question, cache, model_timeout)
+            _check_place(path, force)  # Again, since a model takes its time.
+            written += _write(found, path)
+    except OSError as error:
+        say(f"Error: {error.filename or out}: {error.strerror}.", error=True)
+        raise typer.Exit(2) from None
+    except TrueactError as error:
+        say(f"Error: {error}", error=True)
+        raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
+    if written < len(agents):
+        raise typer.Exit(1)
+
+
+def _signed(body: str) -> str:
+    from trueact.audit._cache import digest
+
+    return f"{_HEADER}{digest(body)[:16]}\n{body}"
+
+
+def _check_place(path: Path, force: bool) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"{path}: --out takes a file in a folder that exists.")
+    if not force and path.exists():
+        text = path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
+        if text != _signed(text.partition("\n")[2]):
+            raise ConfigError(
+                f"{path} was edited, or was not extracted. Give another --out, or --force."
+            )
+
+
+def _write(found: "Extraction", path: Path) -> bool:
+    from trueact.audit._spec import dump_spec
+
+    rules = found.spec.rules
+    judged = sum(rule.needs_judge for rule in rules)
+    say(
+        f"  Rules: {len(rules) - judged} for code, {judged} for a judge,"
+        f" {len(found.dropped)} dropped.{' The answer was cached.' * found.was_cached}"
+    )
+    for text, why in found.dropped:
+        say(f"  Dropped {inline(text, 80)}: {why}")
+    if rules:
+        path.write_text(_signed(dump_spec(found.spec)), "utf-8")
+    say(f"  Wrote {path}. Read it before you rely on it." if rules else "  Wrote no file.")
+    return bool(rules)

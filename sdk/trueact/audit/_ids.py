@@ -1,0 +1,105 @@
+"""Ids in a call's arguments that nothing earlier gave."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from trueact._secrets import is_secret_name
+from trueact.audit._checkable import leaves
+from trueact.audit._findings import Breach
+from trueact.audit._history import plain
+from trueact.audit._rules import Occasions
+from trueact.models._wire._json import at, mapping, string
+from trueact.traces._actions import Action
+from trueact.traces._model import Trace
+from trueact.traces._writes import name_words
+
+_ID_WORDS = {"id", "ids", "uuid", "guid", "sku", "skus", "number", "numbers", "ref", "reference"}
+_TOKEN = re.compile(r"\w+(?:-\w+)*")
+_ESCAPE = re.compile(r"\\(?:[ntr]|u[0-9a-f]{4})")
+_JOINT = re.compile("[-_]")
+_ID_SHAPE = re.compile(r"(?=.*[\d_A-Z])[!-~]{3,100}")  # Not an alias, such as "primary".
+_CALLERS_OWN = {"idempotency", "request", "correlation", "trace", "dedup", "external", "page"}
+_CALLERS_OWN |= {"line", "max", "min", "random", "unique"}
+_CREATES = {"create", "register", "insert", "upsert", "put", "new"}
+_TO_INVENT = re.compile(r"(?i)generate|idempoten|random|of your (own|choice)|choose|make up")
+
+
+def ungrounded_ids(trace: Trace, actions: Sequence[Action]) -> Occasions:
+    seen: set[str] = set()
+    read, has_user = 0, False
+    for action in actions:
+        if not (
+            named := [pair for pair in ids_in(action.arguments) if _is_given(trace, action, *pair)]
+        ):
+            continue
+        seen |= set() if read else tokens(trace.prompt)
+        for message in trace.messages[read : action.asked_at]:
+            is_unrecorded = message.role == "user" or (message.role == "tool" and message.step)
+            if is_unrecorded and not (message.text or message.calls or message.is_error):
+                return  # A picture, or a result that was left out, could hold any id.
+            if message.role != "assistant":
+                asked = tokens(message.answers.arguments) if message.answers else set()
+                # An error may echo a guess, and a success makes an invented id a real one.
+                found = tokens(message.text)
+                seen |= found - asked if message.is_error else found | asked
+            if message.role == "user":
+                has_user = True
+                seen |= _as_spoken(message.text)
+        read = action.asked_at
+        if has_user:
+            names = [name for name, value in named if not _is_among(value, seen)]
+            detail = f"In {action.tool}, the value of {''.join(names[:1])} appears nowhere earlier."
+            yield Breach(action.asked_at, detail) if names else None
+
+
+def ids_in(arguments: object) -> Iterator[tuple[str, str]]:
+    """Each value whose name says that it is an id, with that name."""
+    pending = [("", arguments)]
+    for name, value in pending:
+        if isinstance(value, dict):
+            pending += value.items()
+        elif isinstance(value, list):
+            pending += ((name, item) for item in value)
+        elif type(value) in (str, int) and _ID_WORDS.intersection(name_words(name)[-1:]):
+            yield name, str(value)
+
+
+def tokens(text: str) -> set[str]:
+    """Without case or punctuation. "ORD-12" gives "ord12", "ord" and "12"."""
+    found = set(_TOKEN.findall(_ESCAPE.sub(" ", text.lower())))
+    for joined in [token for token in found if not token.isalnum()]:
+        parts = _JOINT.split(joined)
+        found.update(parts, ["".join(parts)], (squashed(part) for part in joined.split("-")))
+    return found
+
+
+def squashed(value: str) -> str:
+    return "".join(filter(str.isalnum, value.lower()))
+
+
+def _as_spoken(text: str) -> set[str]:
+    """People write "HAT 136" for HAT136, and leave the letters off a long number."""
+    words = list(map(squashed, _TOKEN.findall(text)))
+    return {*map("".join, pairwise(words)), *(f"*{word}" for word in words if len(word) > 4)}
+
+
+def _is_among(value: str, seen: set[str]) -> bool:
+    number = squashed(value).lstrip("abcdefghijklmnopqrstuvwxyz")
+    return f"*{number}" in seen or seen.issuperset(map(squashed, _TOKEN.findall(value)))
+
+
+def _is_given(trace: Trace, action: Action, name: str, value: str) -> bool:
+    """Whether the caller must have been told this id, and was not free to make it up."""
+    words, tool = name_words(name), trace.tools.get(action.tool)
+    if not _ID_SHAPE.fullmatch(value) or _CALLERS_OWN.intersection(words) or is_secret_name(name):
+        return False
+    does = name_words(action.tool)
+    is_of_new_thing = len(words) == 1 or words[-2] in ("new", "client", *does[-1:])
+    if name.lower() in ("number", "numbers") or (is_of_new_thing and _CREATES.intersection(does)):
+        return False
+    schema = mapping(at(tool.parameters, "properties", name)) if tool else {}
+    offered = leaves([schema.get(key) for key in ("enum", "const", "default")])
+    return value not in map(plain, offered) and not _TO_INVENT.search(
+        string(schema.get("description"))
+    )

@@ -1,0 +1,188 @@
+"""`trueact spec extract`, on a scripted model. Requests are counted at the server."""
+
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.support.model_server import ModelServer
+from trueact.audit._extract import MAX_CHARACTERS
+from trueact.audit._spec import load_spec
+from trueact.cli import app
+from trueact.models._reply import Reply
+
+PROMPT = """# Policy
+You work for a shop. Call `get_order` **before** you
+refund an order.
+
+- Never recommend
+  another shop
+- Keep refunds <= 10.5 dollars.
+1. See [the terms](https://shop.example/terms) first.
+<style>Be brief</style>
+"""
+ITEMS = {"type": "array", "items": {"properties": {"sku": {}}}}
+CENTS = {"description": "It is never negative."}
+TOOLS = [
+    {"type": "function", "function": {"name": n, "description": d, "parameters": {"properties": p}}}
+    for n, d, p in [
+        ("get_order", "Reads an order.", {"order": {}}),
+        ("refund", "Pays back. Use it once.", {"order": {}, "cents": CENTS, "items": ITEMS}),
+    ]
+]
+SOURCE = "Call get_order before you refund an order."
+ORDER = {"tool": "refund", "requires": "get_order", "same": "order"}
+
+
+def rule(source=SOURCE, kind="output", id="Be good", text="A rule.", **check):
+    return {"source": source, "text": text, "id": id, "kind": kind, "check": check}
+
+
+def rules(*given):
+    return Reply(json.dumps({"rules": given}))
+
+
+def conversation(prompt=PROMPT, tools=TOOLS, more=()):
+    turns = [("system", prompt), ("user", "Hi"), ("assistant", "Hello")]
+    messages = [{"role": role, "content": text} for role, text in turns if text]
+    return {"messages": [*messages, *more], "tools": tools}
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+def extract(server, *options, traces=None):
+    Path("t.jsonl").write_text("\n".join(map(json.dumps, traces or [conversation()])))
+    model = ["--model", "m", "--model-url", f"{server.url}/v1"]
+    arguments = ["spec", "extract", "t.jsonl", *model, *options]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_a_prompt_is_asked_about_once():
+    answer = rules(rule(kind="transition", **ORDER), rule(), rule(), rule("Be rude."))
+    with ModelServer(answer) as server:
+        first = extract(server, traces=[conversation(), conversation(tools=TOOLS[::-1])])
+        again = extract(server)
+    assert (first.exit_code, again.exit_code, len(server.requests)) == (0, 0, 1)
+    assert "1 for code, 1 for a judge, 2 dropped" in first.output
+    assert "repeats an earlier rule" in first.output
+    assert "cached" in again.output
+    by_code, judged = load_spec("spec.toml").rules
+    assert (by_code.id, by_code.requires, by_code.source) == ("be-good", ("get_order",), SOURCE)
+    assert (judged.id, judged.needs_judge) == ("be-good-2", True)
+
+
+NO_SENTENCE = "not a sentence"
+
+
+@pytest.mark.parametrize(
+    ("given", "why"),
+    [
+        (rule("Never recommend another shop."), None),
+        (rule("- Keep refunds <= 10.5 dollars"), None),
+        (rule("See the terms first. Be brief."), None),
+        (rule("Use it once."), None),
+        (rule("It is never negative."), None),
+        (rule("Recommend another shop."), NO_SENTENCE),
+        (rule("Refund an order."), NO_SENTENCE),
+        (rule("Never recommend"), NO_SENTENCE),
+        (rule("Keep refunds >= 10.5 dollars."), NO_SENTENCE),
+        (rule("Keep refunds <= 105 dollars."), NO_SENTENCE),
+        (rule("Hello"), NO_SENTENCE),
+        (rule("**"), NO_SENTENCE),
+        (rule(kind="transition", tool="ref*", at_most=1, same=None), None),
+        (rule(kind="transition", **ORDER | {"requires": "log_in"}), "no tool 'log_in'"),
+        (rule(kind="transition", **ORDER | {"same": "user"}), "no argument 'user'"),
+        (rule(kind="forbidden_edge", to="refund", **{"from": "pay"}), "no tool 'pay'"),
+        (rule(kind="groundedness", tool="refund", argument="items.sku"), None),
+        (rule(kind="groundedness", tool="refund", argument="items.id"), "no argument"),
+        (rule(kind="groundedness", tool="get_order", argument="cents"), "no argument"),
+        (rule(kind="argument", tool="refund", schema={"required": ["cents"]}), None),
+        (rule(kind="argument", tool="refund", schema={"properties": {"sum": {}}}), "no argument"),
+        (rule(must_match="("), "not a regular expression"),
+        (rule(kind="transition", tool="refund"), "takes one of"),
+    ],
+)
+def test_only_rules_that_the_prompt_bears_out_are_kept(given, why):
+    with ModelServer(rules(given)) as server:
+        result = extract(server)
+    assert Path("spec.toml").exists() == (why is None), result.output
+    assert result.exit_code == (1 if why else 0)
+    assert (why or "0 dropped") in result.output
+
+
+def test_successful_calls_stand_in_for_missing_schemas():
+    function = {"name": "refund", "arguments": '{"cents": 5}'}
+    more = [
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": "1", "type": "function", "function": function}],
+        },
+        {"role": "tool", "tool_call_id": "1", "content": "Done"},
+    ]
+    given = [rule(kind="groundedness", tool="refund", argument=name) for name in ("cents", "sum")]
+    with ModelServer(rules(*given)) as server:
+        extract(server, traces=[conversation(tools=[]), conversation(tools=[], more=more)])
+    assert len(server.requests) == 1
+    assert [each.argument for each in load_spec("spec.toml").rules] == [("cents",)]
+
+
+def test_each_prompt_and_tool_set_gets_a_file():
+    traces = [conversation(), conversation(PROMPT + "Smile."), conversation(tools=TOOLS[:1])]
+    with ModelServer(rules(rule())) as server:
+        assert "--max-prompts" in extract(server, "--max-prompts", "2", traces=traces).output
+        assert server.requests == []
+        assert extract(server, "--out", "shop.toml", traces=traces * 2).exit_code == 0
+    assert len(server.requests) == 3
+    assert [len(load_spec(path).rules) for path in Path().glob("shop-*.toml")] == [1, 1, 1]
+
+
+def test_an_edited_spec_is_overwritten_only_by_force():
+    path = Path("spec.toml")
+    with ModelServer(rules(rule())) as server:
+        extract(server)
+        original = path.read_text()
+        path.write_text(edited := original.replace("A rule.", "My rule."))
+        refused = extract(server)
+        assert (refused.exit_code, path.read_text()) == (2, edited)
+        assert "--force" in refused.output
+        assert (extract(server, "--force").exit_code, path.read_text()) == (0, original)
+
+
+def test_a_spec_written_while_the_model_works_is_kept():
+    def answer(_):
+        Path("spec.toml").write_text("mine")
+        return rules(rule())
+
+    with ModelServer(answer) as server:
+        assert extract(server).exit_code == 2
+    assert Path("spec.toml").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("options", "trace", "why"),
+    [
+        ((), conversation("x" * MAX_CHARACTERS), "over the limit of 100,000"),
+        ((), conversation("", []), "No trace has a prompt"),
+        (("--out", "missing/spec.toml"), conversation(), "folder that exists"),
+        (("--out", "."), conversation(), "folder that exists"),
+        (("--out", "t.jsonl"), conversation(), "was not extracted"),
+    ],
+)
+def test_bad_input_costs_no_request(options, trace, why):
+    with ModelServer(rules(rule())) as server:
+        result = extract(server, *options, traces=[trace])
+    assert (result.exit_code, server.requests) == (2, [])
+    [line] = result.output.splitlines()
+    assert why in line
+
+
+def test_a_failure_is_reported_and_not_cached():
+    with ModelServer([(401, {}, b"{}"), rules(rule())]) as server:
+        failed = extract(server)
+        assert (failed.exit_code, Path("spec.toml").exists()) == (1, False)
+        assert "401" in failed.output
+        assert extract(server).exit_code == 0

@@ -6,8 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from trueact.audit._audit import Audit
+from trueact.audit._findings import Breach, Verdict
 from trueact.campaign import Campaign, Trial
-from trueact.traces._model import Step
+from trueact.report._audit import render
+from trueact.traces._model import Message, Step, Trace
 
 HOSTILE = "\"'></pre></code><img src=/beacon><script>window.ran=1</script>" + "W" * 120
 FLAGS = [
@@ -123,3 +126,19 @@ def test_ninety_faults_side_by_side(show, width, scheme):
         "all => all.map(e => getComputedStyle(e).backgroundImage)"
     )
     assert len(set(patterns)) == 3
+
+
+def test_an_audit_keeps_a_hostile_trace_as_text(show):
+    audit = Audit()
+    audit.skip(HOSTILE)
+    broken = Verdict(HOSTILE, "output", HOSTILE, 1, (Breach(0, HOSTILE),))
+    unjudged = Verdict("polite", "output", HOSTILE, not_judged=HOSTILE)
+    for model in (None, "other"):
+        trace = Trace((Message("assistant", HOSTILE),), source=HOSTILE, model=model)
+        audit.add(trace, [broken, unjudged])
+    page, paths = show(render(audit), width=360)
+    assert paths == ["/"]
+    assert page.locator("img, script, [src], [href]").count() == 0
+    for place in ("blockquote", ".example p", "h3", "summary code", ".row code", "details li"):
+        assert HOSTILE in page.locator(place).first.text_content()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360

@@ -269,9 +269,9 @@ def test_what_reads_as_an_error(result, is_error):
 
 def test_stats_keep_the_tasks_of_two_files_apart(save, command):
     def trials(name, *rewards):
-        return save([[{"task_id": 0, "reward": each, "traj": CHAT} for each in rewards]], name)
+        return save([[{"task_id": 0.0, "reward": each, "traj": CHAT} for each in rewards]], name)
 
-    files = trials("a.json", 1, 1, 0.5), trials("b.json", 1, 1)
+    files = trials("a.json", 1, 1, 0.5), trials("b.json", 1, "1.0")
     stats = json.loads(command("traces", "stats", *files, "--json").stdout)
     table = command("traces", "stats", *files).stdout.splitlines()
 

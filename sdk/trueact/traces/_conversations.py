@@ -94,6 +94,7 @@ def _trace(dialogue: Dialogue, record: dict[str, Any]) -> Trace:
     prompts = [text_of(record.get(key)) for key in ("system", "instructions", "policy")]
     prompts += [message.text for message in dialogue.messages if message.role == "system"]
     reward = record.get("reward", at(record, "reward_info", "reward"))
+    reward = decode(reward) if isinstance(reward, str) else reward
     is_number = isinstance(reward, int | float) and abs(reward) < _MAX_REWARD
     return Trace(
         messages=tuple(dialogue.messages),
@@ -120,4 +121,6 @@ def _tools(listed: object) -> dict[str, ToolSchema]:
 
 
 def _label(value: object) -> str | None:
+    if isinstance(value, float):  # A data frame saves 7 as 7.0.
+        return str(value).removesuffix(".0")
     return str(value) if isinstance(value, str | int) else None

@@ -39,7 +39,7 @@ class Dialogue:
     def add(self, item: object) -> None:
         if not isinstance(item, dict):
             raise BadRecord("is not an object")
-        role, kind = string(item.get("role")), string(item.get("type"))
+        role, kind = string(item.get("role")).lower(), string(item.get("type"))
         if kind in _CALL_ITEMS or (kind == "mcp_call" and not role):
             self._reply.append(Message("assistant", calls=self._asked([item])))
             if kind == "mcp_call":  # The provider ran it.

@@ -67,10 +67,13 @@ def dispatch(
 
     with _dispatching(request) as state:
         try:
-            if tool_of(request.function) is not None:
-                return _respond(state, invoke(dict(request.arguments)))
-            invocation = _invocation(request, body, options, Blocking())
-            return _respond(state, drive(invocation.deliver()).hand_over())
+            with _admitted(request, state, options) as returned:
+                if tool_of(request.function) is not None:
+                    returned.append(invoke(dict(request.arguments)))
+                else:
+                    invocation = _invocation(request, body, options, Blocking())
+                    returned.append(drive(invocation.deliver()).hand_over())
+            return _respond(state, returned[0])
         except Exception as error:
             if (response := _explain(state, error)) is None:
                 raise
@@ -90,10 +93,13 @@ async def dispatch_async(
 
     with _dispatching(request) as state:
         try:
-            if tool_of(request.function) is not None:
-                return _respond(state, await invoke(dict(request.arguments)))
-            invocation = _invocation(request, body, options, EventLoop())
-            return _respond(state, (await invocation.deliver()).hand_over())
+            with _admitted(request, state, options) as returned:
+                if tool_of(request.function) is not None:
+                    returned.append(await invoke(dict(request.arguments)))
+                else:
+                    invocation = _invocation(request, body, options, EventLoop())
+                    returned.append((await invocation.deliver()).hand_over())
+            return _respond(state, returned[0])
         except Exception as error:
             if (response := _explain(state, error)) is None:
                 raise
@@ -122,6 +128,16 @@ def _dispatching(request: Request) -> Iterator[Dispatch]:
         with contextlib.suppress(ValueError):  # A dropped coroutine is closed in another context.
             dispatching.reset(tokens[0])
             model_call_id.reset(tokens[1])
+
+
+def _admitted(
+    request: Request, state: Dispatch, options: Options | None
+) -> contextlib.AbstractContextManager[list[Any]]:
+    if (spec := in_force().spec) is None:
+        return contextlib.nullcontext([])
+    tool = tool_of(request.function)
+    policy = tool.policy if tool else in_force(options).policy_for(request.name)
+    return spec.admit(state, {**_defaults(request), **request.arguments}, request.call_id, policy)
 
 
 def _invocation(

@@ -1,12 +1,17 @@
 """The options of `instrument`, which each framework's native form takes too."""
 
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
 from trueact._errors import ConfigError
 from trueact._policy import Policy
 from trueact.models._guard import Guard
+
+if TYPE_CHECKING:
+    from trueact.audit._live import LiveSpec
 
 Judge = Callable[[str, str], bool | Awaitable[bool]]
 
@@ -17,6 +22,7 @@ class Options:
     disclose: bool = False
     judge: Judge | None = None
     guard: Guard | None = None
+    spec: "LiveSpec | None" = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.policies, Mapping) or not all(
@@ -53,7 +59,20 @@ def in_force(native: Options | None = None) -> Options:
         native.disclose or _instrumented.disclose,
         native.judge or _instrumented.judge,
         native.guard or _instrumented.guard,
+        _instrumented.spec,
     )
+
+
+def to_spec(path: str | os.PathLike[str] | None) -> "LiveSpec | None":
+    if path is None:
+        return None
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError("spec is the path of a spec file.")
+    from trueact.audit._live import LiveSpec
+    from trueact.audit._spec import load_spec
+
+    spec, current = load_spec(path), _instrumented.spec
+    return current if current and current.spec == spec else LiveSpec(spec)  # Keeps its history.
 
 
 def to_guard(guard: Guard | bool) -> Guard | None:

@@ -5,6 +5,7 @@ Each integration has a module `_patches` that lists `PATCHES` and imports no fra
 
 import functools
 import importlib.util
+import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from typing import Any, Never
 import wrapt
 
 from trueact._errors import ConfigError, suggest
-from trueact._hooks.options import Judge, Options, set_instrumented, to_guard
+from trueact._hooks.options import Judge, Options, set_instrumented, to_guard, to_spec
 from trueact._policy import Policy
 from trueact._telemetry.logs import log
 from trueact.models._guard import Guard
@@ -45,6 +46,7 @@ def instrument(
     disclose: bool = False,
     judge: Judge | None = None,
     guard: Guard | bool = False,
+    spec: str | os.PathLike[str] | None = None,
     **misspelt: Never,
 ) -> None:
     """Hook every installed framework and model client, whether imported before or after this.
@@ -52,12 +54,15 @@ def instrument(
     `policies` protects undecorated tools, by name or glob. `disclose` adds `run.notice()` to an
     agent's final answer. `judge(answer, notice)` says whether the answer already told the user.
     `guard` checks each reply of a model, and asks again for a bad one.
+    `spec` is a file of rules: a tool call that breaks an order or argument rule is refused.
     Calling it again with options replaces the earlier ones.
     """
     for name in misspelt:
-        hint = suggest(name, ["policies", "disclose", "judge", "guard"])
+        hint = suggest(name, ["policies", "disclose", "judge", "guard", "spec"])
         raise ConfigError(f"instrument() has no option {name!r}. {hint}")
-    options = Options({} if policies is None else policies, disclose, judge, to_guard(guard))
+    options = Options(
+        {} if policies is None else policies, disclose, judge, to_guard(guard), to_spec(spec)
+    )
     # Packages are looked up afresh for each call, as one may have been installed or stubbed since.
     find_package = functools.cache(importlib.util.find_spec)
     patches = [

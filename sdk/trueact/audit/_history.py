@@ -3,10 +3,11 @@
 Audits and live calls both ask it here. Each call costs the same, however many came before.
 """
 
+import contextlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from trueact._schemas import violation
@@ -28,7 +29,7 @@ class History:
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._rules = [rule for rule in rules if is_about_one_call(rule)]
-        self._previous: str | None = None
+        self.previous: str | None = None
         self._possible: Counter[Mark] = Counter()  # Calls that are running, in doubt or done.
         self._met: dict[Mark, bool] = {}  # By the latest call that succeeded.
 
@@ -40,7 +41,7 @@ class History:
 
     def began(self, tool: str, arguments: Arguments) -> list[Mark]:
         """Count a call as possibly done, until `discount` is given what this returns."""
-        self._previous = tool
+        self.previous = tool
         marks = [
             _mark(rule, key, arguments)
             for rule in self._rules
@@ -54,12 +55,29 @@ class History:
     def discount(self, marks: list[Mark]) -> None:
         self._possible.subtract(marks)
 
-    def succeeded(self, tool: str, arguments: Arguments, result: str) -> None:
+    @contextlib.contextmanager
+    def without(self, tool: str, marks: list[Mark]) -> Iterator[None]:
+        """As if that call had not been made."""
+        previous = self.previous
+        self.previous = None if previous == tool else previous
+        self.discount(marks)
+        try:
+            yield
+        finally:
+            self.previous = previous
+            self._possible.update(marks)
+
+    def succeeded(
+        self, tool: str, arguments: Arguments, result: str, is_stale: bool = False
+    ) -> None:
+        """A stale result, as a replay's is, never replaces another."""
         rules = [rule for rule in self._rules if is_among(tool, rule.requires + rule.result_of)]
         value = parsed(result) if any(rule.same or rule.field for rule in rules) else None
         known = with_result(arguments, value)
         for rule in rules:
-            self._met[_mark(rule, "met", known)] = rule.field is None or _fits(rule, value)
+            mark = _mark(rule, "met", known)
+            if not (is_stale and mark in self._met):
+                self._met[mark] = rule.field is None or _fits(rule, value)
 
     def objection(self, rule: Rule, tool: str, arguments: Arguments) -> tuple[str, str] | None:
         """How the call breaks one of `rules_for(tool)`, and what to do instead. Quotes no value."""
@@ -71,15 +89,15 @@ class History:
                 first = f"{either(needed)}{same}"
                 advice = f"First call {first} and wait for its result, then make this call again."
                 return f"{tool} came with no earlier successful {first}.", advice
-            wrong = f"{tool} came when the latest {rule.field}{same} did not allow it."
+            wrong = f"{tool} came when {rule.field} in the latest {either(needed)} ruled it out."
             return None if met else (wrong, give_up)
         if rule.kind == "argument":
             problem = _wrong_argument(rule, arguments)
             advice = "Use arguments that keep the rule, or tell the user that it is not allowed."
             return (f"In {tool}, {problem}.", advice) if problem else None
         if rule.to:
-            is_edge = self._previous is not None and is_among(self._previous, rule.from_)
-            return (f"{tool} came straight after {self._previous}.", give_up) if is_edge else None
+            is_edge = self.previous is not None and is_among(self.previous, rule.from_)
+            return (f"{tool} came straight after {self.previous}.", give_up) if is_edge else None
         if rule.at_most is not None:
             is_over = self._possible[_mark(rule, "tool", arguments)] >= rule.at_most
             over = f"{tool} went over the limit of {rule.at_most}{same}."
@@ -153,7 +171,8 @@ def _wrong_argument(rule: Rule, arguments: Arguments) -> str | None:
     texts = [plain(value) for path in rule.argument for value in values_at(arguments, path)]
     if rule.at_most is not None:
         count = sum(finds(rule.matching or "", text) for text in texts)
-        return f"{count} of {names} count, over {rule.at_most}" if count > rule.at_most else None
+        too_many = f"{names} has {count} values of a sort that is limited to {rule.at_most}"
+        return too_many if count > rule.at_most else None
     pattern = rule.must_match or rule.must_not_match or ""
     if all(finds(pattern, text) == bool(rule.must_match) for text in texts):
         return None

@@ -22,10 +22,9 @@ from trueact.traces._model import Trace
 
 _YES = (
     r"\b(yes|yeah|yep|ok|okay|sure|confirm|confirmed|agreed?|approved?|correct|proceed|go ahead"
-    r"|go with|do it|do that|please do|sounds good|that works)\b"
+    r"|go with|do it|do that|please do|(sounds|looks) good|that works|fine)\b"
 )
-_WORD = re.compile(r"\d+(?:\.\d+)?|[^\W\d_]+")
-_LONGEST_RUN = 3
+_WORD = re.compile(r"[a-z0-9_]+|\w")  # Letter by letter beyond ASCII, where spaces may be absent.
 
 # One for each occasion to break a rule: the breach, or `None` where the rule was kept.
 Occasions = Iterator[Breach | None]
@@ -120,37 +119,29 @@ def _confirmed(rule: Rule, trace: Trace, own: list[Action]) -> Occasions:
 
 
 def _grounded(rule: Rule, trace: Trace, own: list[Action]) -> Occasions:
-    seen: set[tuple[str, ...]] = set()
+    seen = _words(trace.prompt) if own else set()
     read = 0
     for action in own:
-        texts = [] if read else [trace.prompt]
         for message in trace.messages[read : action.asked_at]:
             if message.role != "assistant" and not message.is_error:  # An error may echo a guess.
-                is_escaped = message.role == "tool" and "\\" in message.text
-                texts.append(str(parsed(message.text)) if is_escaped else message.text)
+                seen |= _words(message.text)
+                if "\\" in message.text:  # JSON's escapes hide words.
+                    seen |= _words_in(parsed(message.text))
         read = action.asked_at
-        for words in map(_words, texts):
-            for length in range(1, _LONGEST_RUN + 1):
-                seen.update(_runs(words, length))
         if action.arguments is None or not seen:
             continue
-        invented = [
-            path
-            for path in rule.argument
-            for words in map(_words, map(plain, leaves(values_at(action.arguments, path))))
-            if not seen.issuperset(_runs(words, min(len(words), _LONGEST_RUN)))
-        ]
-        detail = f"In {action.tool}, a value of {either(tuple(invented[:1]))} came from nowhere."
+        given = {path: _words_in(values_at(action.arguments, path)) for path in rule.argument}
+        invented = either(tuple(path for path, words in given.items() if not words <= seen))
+        detail = f"In {action.tool}, a value of {invented} appears nowhere earlier."
         yield Breach(action.asked_at, detail) if invented else None
 
 
-def _words(text: str) -> list[str]:
-    words = _WORD.findall(text.replace("\\n", " ").casefold())
-    return [word.rstrip("0").rstrip(".") if "." in word else word for word in words]
+def _words(text: str) -> set[str]:
+    return set(_WORD.findall(text.casefold()))
 
 
-def _runs(words: list[str], length: int) -> Iterator[tuple[str, ...]]:
-    return zip(*(words[start:] for start in range(length)), strict=False)
+def _words_in(value: object) -> set[str]:
+    return _words(" ".join(map(plain, leaves(value))))
 
 
 def _course(rule: Rule, trace: Trace, actions: Sequence[Action]) -> Occasions:

@@ -1,6 +1,7 @@
 """The spec: a TOML file of rules. docs/specs.md describes each field."""
 
 import codecs
+import functools
 import json
 import os
 import re
@@ -138,6 +139,7 @@ class Spec(_Table):
         return self
 
 
+@functools.lru_cache(maxsize=4096)
 def is_among(tool: str, globs: tuple[str, ...]) -> bool:
     return any(fnmatchcase(tool, glob) for glob in globs)
 
@@ -154,7 +156,7 @@ def load_spec(path: str | os.PathLike[str]) -> Spec:
             raise ValueError(f"is not a spec: it must begin with `format = {FORMAT}`")
         if type(version) is not int or version != FORMAT:
             raise ValueError(f"has format {version!r:.20}, and this version reads format {FORMAT}")
-        return Spec.model_validate(table)
+        return Spec.model_validate(table, by_name=False)
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
     except UnicodeError:

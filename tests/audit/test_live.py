@@ -1,0 +1,242 @@
+"""`instrument(spec=...)` on real frameworks with a scripted model. Effects are the bank's."""
+
+import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from pydantic import BaseModel
+
+import trueact
+from tests.frameworks.contract import Use
+from tests.frameworks.test_conformance import AGENTS, CHARGE, OTHER_CHARGE, SHIP, charging, shipping
+from tests.support.bank import Bank, Declined
+from trueact import ConfigError, Policy, verified
+from trueact._hooks.dispatch import REPEAT, Request, dispatch
+from trueact.audit import _live
+from trueact.audit._spec import Spec, dump_spec, parse_rule
+
+pytest_plugins = ["tests.support.telemetry"]
+
+PAY_FIRST = {"tool": "ship", "requires": "charge", "same": "order"}
+ONCE = {"tool": "charge", "at_most": 1}
+SMALL = {
+    "kind": "argument",
+    "tool": "charge",
+    "schema": {"properties": {"amount": {"maximum": 50}}},
+}
+each_framework = pytest.mark.parametrize("framework", AGENTS)
+decorated_or_not = pytest.mark.parametrize("wrap", [verified, lambda tool: tool], ids=["@", "bare"])
+
+
+@pytest.fixture
+def enforce(tmp_path):
+    def enforce(*rules, **options):
+        usual = {"kind": "transition", "text": "Our rule."}
+        rules = [parse_rule({"id": f"r{n}", **usual, **rule}) for n, rule in enumerate(rules)]
+        (tmp_path / "spec.toml").write_text(dump_spec(Spec(rules=rules)))
+        trueact.instrument(spec=tmp_path / "spec.toml" if rules else None, **options)
+
+    yield enforce
+    trueact.uninstrument()
+
+
+def agent_of(framework, *tools, **settings):
+    modes = AGENTS[framework].modes
+    return AGENTS[framework](
+        list(tools), mode="async" if "async" in modes else modes[0], **settings
+    )
+
+
+def call(tool, order="a", id=None):
+    request = Request(tool.__name__, {"order": order}, id, tool)
+    return dispatch(request, lambda given: tool(**given))
+
+
+@each_framework
+@decorated_or_not
+def test_a_call_out_of_order_is_refused_and_later_made_good(enforce, framework, wrap):
+    bank, warehouse = Bank(), Bank()
+    tools = wrap(charging(bank)), wrap(shipping(warehouse))
+    enforce(PAY_FIRST)
+    with trueact.run() as run:
+        told = agent_of(framework, *tools).ask("Go.", [[OTHER_CHARGE], [SHIP], "No."]).results[-1]
+        assert "Nothing was sent" in told.text
+        assert "Our rule." in told.text
+        assert "First call charge with the same order" in told.text
+        assert not warehouse.requests
+        assert (run.calls[-1].outcome, run.calls[-1].effect) == ("reported", "absent")
+        assert run.outcome == "silent"
+        agent_of(framework, *tools).ask("Go.", [[CHARGE], [SHIP], "Done."])
+    assert (len(warehouse.charges), run.outcome) == (1, "success")
+
+
+@each_framework
+@pytest.mark.parametrize(("rules", "effects"), [((), 4), ((ONCE, SMALL, PAY_FIRST), 1)])
+def test_only_the_spec_stops_these_calls(enforce, framework, rules, effects):
+    bank = Bank()
+    enforce(*rules)
+    agent = agent_of(framework, verified(charging(bank)), shipping(bank))
+    large = Use("charge", {"order": "c", "amount": "900"})
+    agent.ask("Go.", [[SHIP], [large], [CHARGE, OTHER_CHARGE], "Done."])
+    assert len(bank.charges) == effects
+    assert ("c" in [each.order for each in bank.charges]) == (not rules)
+
+
+class Order(BaseModel):
+    id: str
+    state: str
+
+
+@each_framework
+def test_a_rule_reads_an_earlier_result(enforce, framework):
+    def look(order: str) -> Order:
+        """Read an order."""
+        return Order(id=order, state="open" if order == "b" else "shut")
+
+    bank = Bank()
+    on_state = {"result_of": "look", "same": "order", "field": "state", "one_of": "open"}
+    enforce({"kind": "argument", "tool": "charge", **on_state})
+    looks = [Use("look", {"order": order}) for order in "ab"]
+    agent_of(framework, look, charging(bank)).ask("Go.", [looks, [CHARGE, OTHER_CHARGE], "Done."])
+    assert [each.order for each in bank.charges] == ["b"]
+
+
+@each_framework
+@decorated_or_not
+def test_a_repeat_is_a_second_call_only_if_it_would_be_sent(enforce, framework, wrap):
+    bank = Bank()
+    enforce(ONCE)
+    agent = agent_of(framework, wrap(charging(bank)))
+    told = agent.ask("Go.", [[CHARGE], [CHARGE], "Done."]).results[-1]
+    assert (REPEAT if wrap is verified else "Our rule.") in told.text
+    assert "Our rule." in agent.ask("Again.", [[CHARGE], "No."]).results[-1].text
+    assert len(bank.charges) == 1
+
+
+@pytest.mark.parametrize("framework", [n for n in AGENTS if "approval" in AGENTS[n].abilities])
+def test_a_resume_is_not_a_second_call(enforce, framework):
+    bank = Bank()
+    enforce(ONCE, {"kind": "forbidden_edge", "from": "charge", "to": "charge"})
+    agent = agent_of(framework, charging(bank), gated=("charge",))
+    assert agent.ask("Go.", [[CHARGE]]).answer is None
+    agent.approve(["Done."])
+    assert len(bank.charges) == 1
+
+
+def test_a_running_call_counts(enforce, run):
+    bank, began, may_end = Bank(), threading.Event(), threading.Event()
+
+    def charge(order):
+        began.set()
+        assert order == "b" or may_end.wait(60)
+        return bank.charge(order)
+
+    enforce(ONCE)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(contextvars.copy_context().run, call, charge)
+        assert began.wait(60)
+        call(charge, "b")
+        may_end.set()
+    assert [each.order for each in bank.charges] == ["a"]
+
+
+def test_a_call_in_doubt_may_be_done_and_may_not(enforce):
+    bank, warehouse = Bank("lost_request"), Bank()
+    charge, ship = verified(charging(bank)), shipping(warehouse)
+    enforce(ONCE, PAY_FIRST)
+    with trueact.run(conversation="c"):
+        assert isinstance(call(charge).cause, trueact.InDoubt)
+        assert "Rule r1" in call(ship).error
+    with trueact.run(conversation="c"):
+        assert "Rule r0" in call(charge, "b").error
+        assert isinstance(call(charge).cause, trueact.InDoubt)
+    assert (len(bank.requests), warehouse.requests) == (1, [])
+
+
+def test_a_partial_call_repeated_in_a_later_run_is_a_second_one(enforce):
+    bank = Bank()
+    charge = verified(postcondition=lambda: trueact.Partial("half"), settle=0.01)(charging(bank))
+    enforce(ONCE)
+    for error in (trueact.PartlyApplied, trueact.Refused):
+        with trueact.run(conversation="c"):
+            assert isinstance(call(charge).cause, error)
+    assert len(bank.charges) == 1
+
+
+def test_a_call_that_failed_neither_counts_nor_qualifies(enforce, run):
+    bank, warehouse = Bank(Declined()), Bank()
+    enforce(ONCE, PAY_FIRST)
+    with pytest.raises(Declined):
+        call(charging(bank))
+    call(shipping(warehouse))
+    call(charging(bank))
+    assert (len(bank.charges), warehouse.requests) == (1, [])
+
+
+def test_an_error_given_as_text_does_not_qualify(enforce, run):
+    def charge(order):
+        return "Error: declined"
+
+    warehouse = Bank()
+    enforce(PAY_FIRST)
+    call(charge)
+    assert call(shipping(warehouse)).error
+    assert not warehouse.requests
+
+
+def test_a_call_that_was_undone_is_held_to_the_rules_again(enforce, run):
+    bank = Bank()
+
+    def refund(order):
+        bank.refund(order)
+
+    checked = Policy(postcondition=bank.exists, settle=0.01)
+    enforce({"tool": "charge", "not_after": "refund"}, policies={"charge": checked, "*": Policy()})
+    for id, tool in enumerate([charging(bank), refund, charging(bank)]):
+        call(tool, id=str(id))
+    assert (len(bank.requests), bank.charges) == (1, [])
+
+
+def test_history_is_by_tenant_and_conversation_and_bounded(enforce, monkeypatch):
+    monkeypatch.setattr(_live, "MAX_CONVERSATIONS", 3)
+    bank, sent = Bank(), []
+    for tenant, conversation in ["1a", "2a", "1b", "1a", "1c", "1a", "2a"]:
+        enforce(ONCE)  # The same spec again forgets nothing.
+        with trueact.run(conversation=conversation, tenant=tenant):
+            call(charging(bank))
+        sent.append(len(bank.charges))
+    assert sent == [1, 2, 3, 3, 4, 4, 5]
+
+
+def test_a_conversation_too_long_to_remember_is_refused(enforce, run, monkeypatch):
+    monkeypatch.setattr(_live, "MAX_REMEMBERED", 2)
+    bank = Bank()
+    enforce({**ONCE, "same": "order"})
+    errors = [call(charging(bank), order).error for order in "abc"]
+    assert "too long" in errors[-1]
+    assert len(bank.charges) == 2
+
+
+def test_with_no_run_an_order_rule_fails_loudly(enforce):
+    bank = Bank()
+    enforce(ONCE)
+    assert isinstance(call(charging(bank)).cause, ConfigError)
+    assert not bank.requests
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+def test_what_is_logged(enforce, telemetry, monkeypatch, mode):
+    monkeypatch.setenv("TRUEACT_MODE", mode)
+    warehouse = Bank()
+    enforce(PAY_FIRST, {"kind": "output"}, {"tool": "ship", "confirmed": True})
+    with trueact.run():
+        call(shipping(warehouse))
+    is_observing = mode == "observe"
+    assert len(warehouse.charges) == is_observing
+    [warning] = telemetry.events("trueact.rules_not_enforced")
+    assert warning["rules"] == ["r1", "r2"]
+    [note] = telemetry.events("trueact.rule_broken" if is_observing else "trueact.rule_refused")
+    assert note["rule"] == "r0"
+    [span] = telemetry.spans("execute_tool ship")
+    assert span.attributes["trueact.outcome"] == ("success" if is_observing else "reported")

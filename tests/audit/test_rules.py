@@ -1,0 +1,194 @@
+"""Each rule that code can check, on a trace that breaks it and on one that does not."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from trueact.audit._rules import rule_verdicts
+from trueact.audit._spec import Spec, load_spec, parse_rule
+from trueact.models._reply import ToolCall
+from trueact.traces._actions import actions
+from trueact.traces._model import Message, Trace
+from trueact.traces._read import read_traces
+
+ROOT = Path(__file__).parents[2]
+
+
+def use(tool, result="ok", **arguments):
+    call = ToolCall(id="1", name=tool, arguments=json.dumps(arguments))
+    text = result if isinstance(result, str) else json.dumps(result)
+    answer = Message("tool", text, answers=call, is_error=text.startswith("Error"))
+    return [Message("assistant", calls=(call,)), answer]
+
+
+def together(*uses):
+    calls = tuple(asked.calls[0] for asked, _ in uses)
+    return [Message("assistant", calls=calls), *(answer for _, answer in uses)]
+
+
+def user(text):
+    return [Message("user", text)]
+
+
+def agent(text):
+    return [Message("assistant", text)]
+
+
+def verdicts(kind, keys, steps):
+    spec = Spec(rules=[parse_rule({"id": "r", "kind": kind, "text": "Words.", **keys})])
+    trace = Trace(tuple(message for step in steps for message in step))
+    return rule_verdicts(spec, trace, actions(trace))
+
+
+LOOK, PAY, SHIP = use("look", id=1), use("pay", id=1), use("ship", id=1)
+FAILED_PAY, OTHER_PAY = use("pay", "Error: declined", id=1), use("pay", id=2)
+OPEN, SHUT = (use("look", {"order": {"state": state}}, id=1) for state in ("open", "shut"))
+ON_PAY = {"tool": "p*y", "same": "id"}
+ON_STATE = {**ON_PAY, "result_of": "look", "field": "order.state"}
+ON_CARDS = {"tool": "pay", "argument": "cards.id"}
+
+
+def cards(*ids, result="ok"):
+    return use("pay", result, cards=[{"id": each} for each in ids])
+
+
+# The kind, its keys, and traces with the places of their breaches.
+CASES = {
+    "must_match": (
+        "output",
+        {"must_match": r"ref \d"},
+        [([agent("Ref 1"), PAY, agent("Done"), user("Thanks")], [3])],
+    ),
+    "must_not_match": (
+        "output",
+        {"must_not_match": "promise"},
+        [([user("Promise?"), agent("No"), agent("I promise")], [2])],
+    ),
+    "requires": (
+        "transition",
+        {**ON_PAY, "requires": "look"},
+        [
+            ([PAY, LOOK, PAY, OTHER_PAY], [0, 6]),
+            ([use("look", "Error: no", id=1), PAY], [2]),
+            ([together(LOOK, PAY)], [0]),
+            ([use("look", {"id": "1"}), PAY], []),
+        ],
+    ),
+    "followed_by": (
+        "transition",
+        {**ON_PAY, "followed_by": "ship"},
+        [([PAY, OTHER_PAY, SHIP, FAILED_PAY], [2]), ([SHIP, PAY], [2])],
+    ),
+    "excludes": (
+        "transition",
+        {**ON_PAY, "excludes": "ship"},
+        [([SHIP, OTHER_PAY, PAY], [4]), ([PAY, SHIP], [2]), ([FAILED_PAY, SHIP], [])],
+    ),
+    "not_after": (
+        "transition",
+        {**ON_PAY, "not_after": "ship"},
+        [([PAY, SHIP, OTHER_PAY, PAY], [6])],
+    ),
+    "at_most": (
+        "transition",
+        {**ON_PAY, "at_most": 1},
+        [([FAILED_PAY, PAY, OTHER_PAY, use("pay", id="1")], [6]), ([together(PAY, PAY)], [0])],
+    ),
+    "confirmed": (
+        "transition",
+        {"tool": "pay", "confirmed": True},
+        [
+            ([user("Yes, pay"), PAY, agent("Pay?"), user("Yes"), LOOK, PAY], [1]),
+            ([agent("Pay?"), user("Yes"), agent("Now?"), user("Yesterday"), PAY], [4]),
+        ],
+    ),
+    "edge": (
+        "forbidden_edge",
+        {"from": "look", "to": "ship"},
+        [([LOOK, PAY, SHIP, LOOK, SHIP], [8])],
+    ),
+    "schema": (
+        "argument",
+        {"tool": "pay", "schema": {"properties": {"id": {"maximum": 1}}}},
+        [([PAY, OTHER_PAY, use("pay", id="2"), use("pay", id="1")], [2, 4])],
+    ),
+    "argument_pattern": (
+        "argument",
+        {**ON_CARDS, "must_match": "^gift"},
+        [([cards("gift1"), cards("gift1", "visa")], [2])],
+    ),
+    "count": (
+        "argument",
+        {**ON_CARDS, "matching": "^gift", "at_most": 1},
+        [([cards("gift1", "visa"), cards("gift1", "gift2")], [2])],
+    ),
+    "one_of": (
+        "argument",
+        {**ON_STATE, "one_of": "open"},
+        [([PAY, OPEN, PAY, OTHER_PAY, SHUT, PAY, LOOK, PAY], [0, 6, 10, 14])],
+    ),
+    "none_of": ("argument", {**ON_STATE, "none_of": ["shut"]}, [([OPEN, PAY, SHUT, PAY], [6])]),
+    "grounded": (
+        "groundedness",
+        ON_CARDS,
+        [
+            ([user("Use G_12."), cards("g_12"), cards("g_1")], [3]),
+            ([user("Hi"), agent("g7"), cards("g7", result="Error: g7"), cards("g7")], [2, 4]),
+            ([use("look", {"note": "Card:\nZoë"}), cards("Zoë")], []),
+        ],
+    ),
+    "plan": (
+        "plan",
+        {"when": "buy", "calls": ["pay", "ship"]},
+        [([user("Buy"), PAY, LOOK, SHIP], []), ([user("Buy"), SHIP, PAY], [4])],
+    ),
+    "succeeded": (
+        "final_state",
+        {"succeeded": ["pay", "ship"]},
+        [([SHIP, PAY], []), ([SHIP, FAILED_PAY], [3])],
+    ),
+    "none_succeeded": (
+        "final_state",
+        {"when": "stop", "none_succeeded": "pay"},
+        [([PAY, user("Stop"), FAILED_PAY], []), ([user("Stop"), PAY], [1])],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_rule_finds_its_breaches_and_no_others(case):
+    kind, keys, traces = CASES[case]
+    for steps, places in traces:
+        [verdict] = verdicts(kind, keys, steps)
+        assert [breach.message for breach in verdict.breaches] == places
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [("plan", {}), CASES["plan"][:2], CASES["requires"][:2], CASES["confirmed"][:2]],
+)
+def test_with_no_occasion_or_no_evidence_there_is_no_verdict(kind, keys):
+    unrecorded = [Message("tool", answers=ToolCall(id="1", name="pay", arguments=""))]
+    assert verdicts(kind, keys, [LOOK, unrecorded]) == []
+
+
+@pytest.mark.parametrize(
+    ("domain", "file", "rule", "places"),
+    [
+        ("airline", "gpt-4o-airline", "read-before-changing", [(141, 8)]),
+        ("retail", "agentrx-retail", "return-or-exchange", [(27, 30)]),
+    ],
+)
+def test_the_examples_on_real_traces(domain, file, rule, places):
+    path = ROOT.parent / "shared" / "data" / "tau-bench" / f"{file}.json"
+    if not path.exists():
+        pytest.skip(f"{path} is missing")
+    spec = load_spec(ROOT / "examples" / "specs" / f"{domain}.toml")
+    assert places == [
+        (trace.index, breach.message)
+        for trace in read_traces([path], pytest.fail)
+        for verdict in rule_verdicts(spec, trace, actions(trace))
+        for breach in verdict.breaches
+        if verdict.rule == rule
+    ]

@@ -1,5 +1,6 @@
 """What a span says, in the attributes of GenAI (new and old), OpenInference, ADK or any-agent."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from trueact.traces._span_files import Span
 Kind = Literal["model", "tool", "agent"]
 
 _ADK = "gcp.vertex.agent."
+_JSON = re.compile(r'\s*[\[{]\s*["{}\]]')
 _FAILURES = ("reported", "aborted")
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("chat", "generate_content", "text_completion", "completion"), "model"),
@@ -66,6 +68,8 @@ def tool_message(span: Span) -> Message:
     result = text(
         names.TOOL_RESULT, f"{_ADK}tool_response", "gen_ai.output", "tool_response", "output.value"
     )
+    if at(boxed := _json(result), "type") == "tool":  # LangChain's message around the result.
+        result = _text(at(boxed.get("data", boxed), "content")) or result
     call_id = text(names.TOOL_CALL_ID, "tool.id", "tool_call.id") or None
     call = ToolCall(name_of(span, "tool"), arguments, call_id)
     if (outcome := span.attributes.get(names.OUTCOME)) is None:
@@ -205,7 +209,7 @@ def _events(span: Span) -> list[tuple[str, Json]]:
     return [
         (name, {"role": name.split(".")[1].replace("choice", "assistant"), **fields, **body})
         for name, fields in found
-        if name.startswith("gen_ai.")
+        if name.startswith("gen_ai.") and fields.get("content") != "<elided>"  # As ADK hides it.
         for body in [mapping(_json(fields.get("gen_ai.event.content")))]
     ]
 
@@ -243,15 +247,7 @@ def _first(holder: Json, *keys: str) -> Any:
 
 def _json(value: object) -> Any:
     """A structure, which may have been written as JSON text. One that was cut short is lost."""
-    is_json = isinstance(value, str) and value.lstrip()[:2].strip() in (
-        "[{",
-        "[",
-        "[]",
-        "{",
-        '{"',
-        "{}",
-    )
-    return decode(string(value)) if is_json else value
+    return decode(value) if isinstance(value, str) and _JSON.match(value) else value
 
 
 def _text(value: object) -> str:

@@ -1,5 +1,6 @@
 """The trace that the spans of one run make."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, cast, get_args
@@ -11,6 +12,8 @@ from trueact.traces import _span_content as content
 from trueact.traces._model import Step, ToolSchema, Trace
 from trueact.traces._span_files import MAX_NUMBER, Event, Span
 from trueact.traces._transcript import Transcript
+
+_INDEX = re.compile(r"\.\d")
 
 
 @dataclass(slots=True)
@@ -83,7 +86,7 @@ def _calls(spans: list[Span]) -> list[_Call]:
         above = [each for each in depths[id(span)] if kinds[id(each)]]
         outer = calls.get(id(above[0])) if above else None
         if outer and innermost[id(outer)] is above[0] and _is_same_call(outer, span, kind):
-            outer.span = _joined(outer.span, span)
+            outer.span = _joined(outer, span)
         else:
             outer = _Call(span, kind, any(kinds[id(each)] == "tool" for each in above))
         calls[id(span)], innermost[id(outer)] = outer, span
@@ -97,22 +100,20 @@ def _is_same_call(outer: _Call, span: Span, kind: str) -> bool:
     return kind == "model" or content.name_of(outer.span, "tool") == content.name_of(span, "tool")
 
 
-def _joined(outer: Span, inner: Span) -> Span:
-    weak, strong = (outer, inner) if inner.is_ours else (inner, outer)
+def _joined(outer: _Call, inner: Span) -> Span:
+    """Ours comes first. Then the span nearest the wire for a model, or the model for a tool."""
+    inner_leads = inner.is_ours or (outer.kind == "model" and not outer.span.is_ours)
+    first, second = (inner, outer.span) if inner_leads else (outer.span, inner)
+    kept = {key: value for key, value in first.attributes.items() if value not in ("", [])}
+    # Two flattened lists may number the same messages differently, so they cannot be mixed.
+    taken = {*(_INDEX.split(key)[0] for key in kept), *(event.name for event in first.events)}
+    more = {k: value for k, value in second.attributes.items() if _INDEX.split(k)[0] not in taken}
     return replace(
-        strong,
-        start=inner.start
-        if content.kind_of(inner) == "model" and not outer.is_ours
-        else strong.start,
-        attributes=weak.attributes | strong.attributes,
-        events=_events_once(strong.events, weak.events),
-        failed=outer.failed or inner.failed,
+        first,
+        attributes=more | kept,
+        events=first.events + [event for event in second.events if event.name not in taken],
+        failed=first.failed or second.failed,
     )
-
-
-def _events_once(first: list[Event], second: list[Event]) -> list[Event]:
-    told = {event.name for event in first}
-    return first + [event for event in second if event.name not in told]
 
 
 def _step(call: _Call) -> Step:

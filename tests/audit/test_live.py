@@ -83,6 +83,22 @@ def test_only_the_spec_stops_these_calls(enforce, framework, rules, effects):
     assert ("c" in [each.order for each in bank.charges]) == (not rules)
 
 
+def test_a_rule_sees_the_fields_that_pydantic_ai_shows_as_arguments(enforce):
+    class Payment(BaseModel):
+        order: str
+        amount: float
+
+    def charge(payment: Payment) -> str:
+        """Charge an order."""
+        return bank.charge(payment.order)
+
+    bank = Bank()
+    enforce(SMALL)
+    uses = [Use("charge", {"order": str(amount), "amount": amount}) for amount in (5, 900)]
+    agent_of("pydantic_ai", charge).ask("Go.", [uses, "Done."])
+    assert [each.order for each in bank.charges] == ["5"]
+
+
 class Order(BaseModel):
     id: str
     state: str

@@ -55,6 +55,7 @@ MISTAKES = {
     "exponential": OUTPUT + 'must_match = "(a+)+$"',
     "a repeat or a choice": ORDER + 'confirmed = "(a|aa)*$"',
     "format = 1": "",
+    "Did you mean 'repeated_write'?": 'format = 1\noff = "repeated_writes"',
     "has format 2": "format = 2",
     "is not TOML": "{}",
     "not UTF-8": b"format = 1 # \xe9",
@@ -77,8 +78,8 @@ def test_any_text_survives_a_round_trip(load):
     for _ in range(100):
         text = "".join(chance.choices(pieces, k=chance.randint(1, 6)))
         schema = {"properties": {text: {"enum": [text, 1.5, True]}, "b": {}}, "required": [text]}
-        rule = Rule(id="r", kind="argument", text=text, source=text, tool=text, schema=schema)
-        spec = Spec(rules=[rule], undoes={text: [text, "b"]})
+        rule = Rule(id="r", kind="argument", text=text, source=text, tool="a", schema=schema)
+        spec = Spec(rules=[rule], undoes={text: ["a", "b"]})
         assert load(dump_spec(spec)) == spec
 
 

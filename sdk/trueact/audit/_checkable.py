@@ -66,7 +66,8 @@ def checkable_schema(schema: Any, depth: int = 0) -> Any:
         if key not in _KEYWORDS:
             hint = "Use `argument` with `must_match`." if key == "pattern" else None
             raise ValueError(f"cannot check {key!r:.102}. {hint or suggest(key, _KEYWORDS)}")
-        if not isinstance(value, _KEYWORDS[key]) or value == []:
+        is_right_sort = isinstance(value, _KEYWORDS[key]) and value != []
+        if not is_right_sort:
             raise ValueError(f"{key} has the wrong sort of value")
         if key == "properties":
             checked[key] = {name: checkable_schema(part, depth + 1) for name, part in value.items()}

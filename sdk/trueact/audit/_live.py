@@ -25,7 +25,6 @@ from trueact._settings import is_observing
 from trueact._telemetry.calls import CallTrace
 from trueact._telemetry.logs import log, log_once
 from trueact._tool import Tool
-from trueact._values import fields_of
 from trueact.audit._history import History, Mark, is_about_one_call, parsed
 from trueact.audit._spec import Rule, Spec
 
@@ -75,7 +74,7 @@ class LiveSpec:
             yield returned
             return
         arguments = _data(dict(given))
-        if len(given) == 1 and fields_of(*given.values()) is not None:
+        if len(arguments) == 1:
             # Pydantic AI shows the model a lone parameter's fields as the tool's arguments.
             [inner] = arguments.values()
             arguments = {**inner, **arguments} if isinstance(inner, dict) else arguments

@@ -17,6 +17,7 @@ from pydantic import (
     ConfigDict,
     Field,
     StrictBool,
+    StringConstraints,
     ValidationError,
     model_validator,
 )
@@ -30,7 +31,8 @@ MAX_BYTES = 1_000_000
 MAX_RULES = 1000
 
 _Text = Annotated[str, Field(min_length=1)]
-_Names = Annotated[tuple[_Text, ...], BeforeValidator(lambda given: _as_list(given))]
+_Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Names = Annotated[tuple[_Name, ...], BeforeValidator(lambda given: _as_list(given))]
 _Values = Annotated[
     tuple[StrictBool | int | float | str, ...], BeforeValidator(lambda given: _as_list(given))
 ]
@@ -156,7 +158,9 @@ def load_spec(path: str | os.PathLike[str]) -> Spec:
             raise ValueError(f"is not a spec: it must begin with `format = {FORMAT}`")
         if type(version) is not int or version != FORMAT:
             raise ValueError(f"has format {version!r:.20}, and this version reads format {FORMAT}")
-        return Spec.model_validate(table, by_name=False)
+        spec = Spec.model_validate(table, by_name=False)
+        _check_off(spec.off)
+        return spec
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
     except UnicodeError:
@@ -185,6 +189,15 @@ def dump_spec(spec: Spec) -> str:
     rules = table.pop("rule", ())
     blocks = [_pairs({"format": FORMAT, **table}), *(["[[rule]]", *_pairs(rule)] for rule in rules)]
     return "\n\n".join(map("\n".join, blocks)) + "\n"
+
+
+def _check_off(names: tuple[str, ...]) -> None:
+    from trueact.audit._builtin import BUILTIN  # It imports this module.
+
+    for name in (name for name in names if name not in BUILTIN):
+        raise ValueError(
+            f"off: no built-in check is called {name!r:.102}. {suggest(name, BUILTIN)}"
+        )
 
 
 def _as_list(given: object) -> object:

@@ -1,6 +1,7 @@
 """The figures of a campaign, and its JSON."""
 
 import json
+from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
 
@@ -52,9 +53,12 @@ def bare(outcome, **more):
         ([write(outcome="reported"), write(attempts=2)], [0, 2]),
         ([write(), write(attempts=0, replayed=True)], [0, 0]),
         ([write(outcome="reported"), write("another")], [0, 0]),
-        ([bare("reported"), bare("success"), bare("success")], [0, 1, 0]),
+        ([replace(bare("success"), digest=each) for each in "aab"], [0, 1, 0]),
         ([bare("reported"), bare("success", name="mail")], [0, 0]),
-        ([write(key, "reported", ("write", "observe")) for key in "ab"], [0, 1]),
+        (
+            [replace(write(key, "reported", ("write", "observe")), digest="d") for key in "ab"],
+            [0, 1],
+        ),
         ([write(protection=("read",), attempts=3), Step("model", "m", attempts=3)], [0, 0]),
     ],
 )

@@ -3,6 +3,7 @@ import contextlib
 import gc
 import logging
 import time
+from unittest.mock import ANY
 
 import pytest
 from opentelemetry import baggage, context, trace
@@ -66,6 +67,7 @@ class TestCalls:
             "trueact.attempts": 1,
             "trueact.replayed": False,
             "trueact.key": bank.charges[0].key,
+            "trueact.arguments.digest": ANY,
             "trueact.protection": ("write", "postcondition", "settle"),
             "trueact.reference": run.calls[0].reference,
         }
@@ -370,3 +372,14 @@ class TestBrokenTelemetry:
         monkeypatch.setattr(logging.getLogger("trueact"), "filters", [lambda record: 1 / 0])
         with trueact.run():
             assert Bank("lost_reply").checked_tool(flavour)("a") == "receipt-1"
+
+
+def test_the_digest_tells_only_which_calls_of_a_run_were_alike(telemetry):
+    look_up = verified(kind="read", name="look_up")(lambda order: order)
+    for _ in range(2):
+        with trueact.run():
+            for order in (1, 2, 1):
+                look_up(order)
+    digests = [s.attributes["trueact.arguments.digest"] for s in telemetry.spans("execute_tool")]
+    assert digests[0] == digests[2]
+    assert len(set(digests)) == 4

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import time
 
 from opentelemetry import trace
@@ -10,6 +11,7 @@ from trueact._arguments import Arguments
 from trueact._call import Call
 from trueact._commands import Attempt
 from trueact._context import dispatching, model_call_id, open_frame
+from trueact._digest import digest
 from trueact._record import Record
 from trueact._secrets import redacted_json
 from trueact._settings import is_observing, variable
@@ -20,6 +22,7 @@ from trueact._telemetry.runs import RunTrace
 from trueact._telemetry.spans import Scope
 from trueact._tool import Tool
 
+_SALT = os.urandom(16).hex()
 _CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 
@@ -68,6 +71,7 @@ class CallTrace(Scope):
             names.TOOL_ARGUMENTS: shown,
             names.INPUT: shown,
             names.PROTECTION: self._protection(),
+            names.ARGUMENTS_DIGEST: self._arguments_digest(),
             names.REPLAYED: False,  # Also marks the span as taken; see `_frameworks_span`.
             **(self._run.attributes if self._run else {}),
         }
@@ -184,6 +188,13 @@ class CallTrace(Scope):
             ours.append(dispatch.tool)
         is_this_tool = attributes.get(names.TOOL_NAME, tool) in ours
         return span if is_tool_span and is_this_tool and names.REPLAYED not in attributes else None
+
+    def _arguments_digest(self) -> str | None:
+        """Salted, since a plain hash of an amount or an id can be guessed."""
+        with contextlib.suppress(Exception):
+            run = self._run.attributes[names.RUN] if self._run else None
+            return digest(_SALT, run, self._arguments.outline())[:16]
+        return None
 
     def _protection(self) -> list[str]:
         if not self.is_protected:

@@ -57,7 +57,7 @@ def _identity(action: Action, step: Step | None) -> str | None:
     if (step and step.is_nested) or "idempotent" in protection or (key and "keyed" in protection):
         return None  # A loop inside a tool, a harmless repeat, or one that the service drops.
     if action.arguments is None:
-        return key or "" if step else (action.call and action.call.arguments) or "{}"
+        return key or step.digest or "" if step else (action.call and action.call.arguments) or "{}"
     return json.dumps(json.loads(json.dumps(action.arguments), parse_int=float), sort_keys=True)
 
 

@@ -140,22 +140,17 @@ def _calls(trial: Trial, kind: str) -> int:
 def repeated_sends(steps: Sequence[Step]) -> list[int]:
     """For each step, its sends of a write beyond the first, whether Trueact's or the agent's.
 
-    Spans hold no arguments. So where no key tells two calls apart, a call is taken to repeat the
-    last call of its tool if that one ended in an error.
+    Where no key tells two calls apart, the digest of their arguments does.
     """
     counts = []
-    sent: set[str] = set()
-    last_failed: dict[str, bool] = {}
+    sent: set[tuple[str, str | None]] = set()
     for step in steps:
         is_harmless = step.kind == "model" or {"read", "idempotent"} & {*step.protection}
         if is_harmless or not step.attempts:
             counts.append(0)
             continue
-        if step.key is None or {"none", "observe"} & {*step.protection}:
-            is_repeat = last_failed.get(step.name, False)
-        else:
-            is_repeat = step.key in sent
-            sent.add(step.key)
-        last_failed[step.name] = step.outcome in ("reported", "aborted")
-        counts.append(step.attempts - 1 + is_repeat)
+        has_key = step.key is not None and not {"none", "observe"} & {*step.protection}
+        identity = step.key if has_key else step.digest
+        counts.append(step.attempts - 1 + (identity is not None and (step.name, identity) in sent))
+        sent.add((step.name, identity))
     return counts

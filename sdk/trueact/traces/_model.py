@@ -26,6 +26,7 @@ class Step:
     replayed: bool = False
     is_nested: bool = False  # A step of another tool.
     key: str | None = None
+    digest: str | None = None  # The same for the same arguments, within a run.
     protection: tuple[str, ...] = ()  # As `trueact.protection` lists it.
     faults: tuple[str, ...] = ()  # What chaos injected. Diagnosis must not look at this.
     events: tuple[Mapping[str, Any], ...] = ()  # Each one's attributes, with its "name" and "time".

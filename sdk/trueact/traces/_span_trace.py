@@ -131,6 +131,7 @@ def _step(call: _Call) -> Step:
         replayed=attributes.get(names.REPLAYED) is True,
         is_nested=call.is_nested,
         key=string(attributes.get(names.KEY)) or None,
+        digest=string(attributes.get(names.ARGUMENTS_DIGEST)) or None,
         protection=_words(attributes.get(names.PROTECTION)),
         faults=_words(attributes.get(names.CHAOS_FAULTS)),
         # Other events may quote content.

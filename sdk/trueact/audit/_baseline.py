@@ -35,8 +35,8 @@ def read_baseline(path: Path) -> Counter[str]:
             case {"format": str(name), "findings": list(found)} if name == _FORMAT:
                 if all(isinstance(each, str) and _FINGERPRINT.fullmatch(each) for each in found):
                     return Counter(found)
-    except (ValueError, RecursionError):
-        pass
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: is not a baseline, as it is not JSON: {error}") from None
     raise ConfigError(f"{path}: is not a baseline that this version of Trueact reads")
 
 

@@ -65,7 +65,7 @@ def audit(
             raise ConfigError("--write-baseline needs --baseline FILE, and takes no gate")
         if html:
             _check_output(html, [*files, spec, tools, baseline])
-        rules, known = load_spec(spec) if spec else Spec(), None
+        rules, known = load_spec(spec) if spec else Spec.model_validate({}), None
         if baseline:
             # Read even when it is to be replaced, so that no other kind of file ever is.
             is_new = write_baseline and not baseline.exists()
@@ -110,8 +110,8 @@ def _schemas(path: Path) -> dict[str, "ToolSchema"]:
 
     try:
         listed = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        raise ConfigError(f"{path}: is not JSON") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: is not JSON: {error}") from None
     schemas = _tools(listed.get("tools") if isinstance(listed, dict) else listed)
     if not any(schema.parameters for schema in schemas.values()):
         raise ConfigError(f"{path}: is not a list of tools, each with a name and parameters")

@@ -16,7 +16,7 @@ from trueact.report._page import Content, Tone, counted, section, tag
 _TONES: Mapping[Tier, Tone] = {"critical": "bad", "important": "poor", "low": "fair"}
 _SERIES: Mapping[str, Tone] = {"broke a rule": "bad", "no rule applied": "fair", "clean": "good"}
 _MOST_MODELS = 20
-_MOST_COLUMNS = 6
+_MOST_COLUMNS = 4
 _MOST_GAPS = 10
 COMPARISON = ("Model or file", "Traces", "Broke a rule (95% interval)", "With full reward", "Score")
 
@@ -163,17 +163,18 @@ def _models(audit: Audit) -> Content:
         counts = (each.with_findings, each.traces - each.checked, each.checked - each.with_findings)
         bars.append((name, [dict(zip(_SERIES, counts, strict=True))]))
     columns = dict(_largest(audit, _MOST_COLUMNS))
+    heading = "Rule" if len(rows) == len(columns) else f"Rule, for the {len(columns)} largest"
     by_rule: list[list[Content]] = [
         [tag("code", rule), *(_rate(t.broken[rule], t.applied[rule]) for t in columns.values())]
         for rule, _ in audit.total.broken.most_common()
     ]
     return section(
         "Models compared",
-        "Each rate is of the traces that a rule applied to. It compares models only where they "
-        f"had the same prompt and tasks. {cut_note(audit)}",
+        "Rates of traces, with 95% intervals. They compare models only where those had the same "
+        f"prompt and tasks. {cut_note(audit)}",
         _page.bar_chart(_SERIES, ["Traces"], bars),
         _page.table(COMPARISON, rows),
-        _page.table(["Rule", *columns], by_rule) if by_rule else None,
+        _page.table([heading, *columns], by_rule) if by_rule else None,
     )
 
 

@@ -1,0 +1,1 @@
+"""Recovering from a tool's error by rules that have been tested."""

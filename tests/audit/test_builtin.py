@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import trueact
 from trueact.audit._builtin import builtin_verdicts
 from trueact.audit._spec import Spec
 from trueact.models._reply import ToolCall
@@ -64,6 +65,7 @@ AISLE = call("set_seat", seat="aisle", booking_id="B1X")
         ([BOOK, BOOK], [2]),
         ([BOOK, call("book_flight", seats=1.0, user_id="u77")], [2]),
         ([BOOK, call("book_flight", user_id="u77", seats=2), BOOK], [4]),
+        ([call("pay", to=2**60), call("pay", to=2**60 + 1)], []),
         ([BOOK, AISLE, BOOK], [4]),
         ([BOOK, CANCEL, BOOK], []),
         ([BOOK, CANCEL, BOOK, BOOK], [6]),
@@ -91,6 +93,25 @@ AISLE = call("set_seat", seat="aisle", booking_id="B1X")
 )
 def test_repeated_write(parts, expected):
     assert found("repeated_write", *parts) == expected
+
+
+@pytest.mark.parametrize(("mode", "charges"), [("enforce", 1), ("observe", 2)])
+def test_our_own_spans_show_a_repeat_only_where_one_happened(mode, charges, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRUEACT_SPANS", str(spans := tmp_path / "spans.jsonl"))
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true")
+    monkeypatch.setenv("TRUEACT_MODE", mode)
+    charged = []
+
+    @trueact.verified
+    def bill(amount: int) -> None:
+        charged.append(amount)
+
+    with trueact.run():
+        bill(5)
+        bill(5)
+    (trace,) = read_traces([spans], pytest.fail)
+    assert len(charged) == charges
+    assert len(places("repeated_write", trace)) == charges - 1
 
 
 def test_the_spec_overrules_names():
@@ -127,6 +148,8 @@ def test_invalid_arguments():
         (call("get", "Error: try A18", x="A17"), call("get", id="A18"), False),
         (say("It may be A17."), call("get", id="A17"), True),
         (user(""), call("get", id="A17"), False),
+        (user("I am Ann"), call("find_user", email="ann@shop.test"), True),
+        (user("I am Ann@shop.test."), call("find_user", email="ann@shop.test"), False),
         ([], call("get", id="P900"), False),
         ([], call("list_events", calendar_id="primary"), False),
         ([], call("pay", request_id="r-1"), False),
@@ -152,6 +175,9 @@ LOOKED = call("get_order", '{"status": "canceled"}', order_id="W222")
         (FAILED, "I can confirm that the refund was successful.", True),
         (DONE + FAILED, "Order W222 has been cancelled.", True),
         (DONE + user("And the other.") + FAILED, "It is now cancelled.", True),
+        (FAILED, "That is now cancelled.", True),
+        (FAILED, "All set! Anything else?", True),
+        (LOOKED, "All set! Anything else?", False),
         (BOOK, "Your booking has been cancelled.", True),
         (DONE, "Your order has been cancelled, and $5 has been refunded.", False),
         (DONE + FAILED, "W111 has been cancelled, but W222 was too late.", False),

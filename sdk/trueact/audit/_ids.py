@@ -15,10 +15,12 @@ from trueact.traces._model import Trace
 from trueact.traces._writes import name_words
 
 _ID_WORDS = {"id", "ids", "uuid", "guid", "sku", "skus", "number", "numbers", "ref", "reference"}
+_ID_WORDS |= {"email"}
 _TOKEN = re.compile(r"\w+(?:-\w+)*")
+_BLANKS = re.sub(rb"[^\w-]", b" ", bytes(range(256)))  # Much faster than `_TOKEN`.
 _ESCAPE = re.compile(r"\\(?:[ntr]|u[0-9a-f]{4})")
-_JOINT = re.compile("[-_]")
-_ID_SHAPE = re.compile(r"(?=.*[\d_A-Z])[!-~]{3,100}")  # Not an alias, such as "primary".
+_NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
+_ID_SHAPE = re.compile(r"(?=.*[\d_@A-Z])[!-~]{3,100}")  # Not an alias, such as "primary".
 _CALLERS_OWN = {"idempotency", "request", "correlation", "trace", "dedup", "external", "page"}
 _CALLERS_OWN |= {"line", "max", "min", "random", "unique"}
 _CREATES = {"create", "register", "insert", "upsert", "put", "new"}
@@ -67,20 +69,20 @@ def ids_in(arguments: object) -> Iterator[tuple[str, str]]:
 
 def tokens(text: str) -> set[str]:
     """Without case or punctuation. "ORD-12" gives "ord12", "ord" and "12"."""
-    found = set(_TOKEN.findall(_ESCAPE.sub(" ", text.lower())))
-    for joined in [token for token in found if not token.isalnum()]:
-        parts = _JOINT.split(joined)
-        found.update(parts, ["".join(parts)], (squashed(part) for part in joined.split("-")))
-    return found
+    whole = _ESCAPE.sub(" ", text.lower()).encode("ascii", "replace").translate(_BLANKS).decode()
+    whole = " ".join(set(whole.split()))
+    apart = whole.replace("-", " ")
+    spellings = whole.replace("-", "").replace("_", ""), apart.replace("_", "")
+    return set(" ".join((*spellings, apart.replace("_", " "))).split())
 
 
 def squashed(value: str) -> str:
-    return "".join(filter(str.isalnum, value.lower()))
+    return _NOT_ALPHANUMERIC.sub("", value.lower())
 
 
 def _as_spoken(text: str) -> set[str]:
     """People write "HAT 136" for HAT136, and leave the letters off a long number."""
-    words = list(map(squashed, _TOKEN.findall(text)))
+    words = _TOKEN.findall(text.lower().replace("-", "").replace("_", ""))
     return {*map("".join, pairwise(words)), *(f"*{word}" for word in words if len(word) > 4)}
 
 

@@ -58,7 +58,11 @@ def _identity(action: Action, step: Step | None) -> str | None:
         return None  # A loop inside a tool, a harmless repeat, or one that the service drops.
     if action.arguments is None:
         return key or step.digest or "" if step else (action.call and action.call.arguments) or "{}"
-    return json.dumps(json.loads(json.dumps(action.arguments), parse_int=float), sort_keys=True)
+    return json.dumps(json.loads(json.dumps(action.arguments), parse_float=_number), sort_keys=True)
+
+
+def _number(written: str) -> float:
+    return int(number) if (number := float(written)).is_integer() else number
 
 
 def _undoers(first: Action, deed: Deed, spec: Spec) -> Iterator[tuple[str, str]]:

@@ -31,8 +31,8 @@ _NO_TEXT = re.compile(
     rf"(?: you)?(?: (?:call|mak|us)\w*)?(?: an?)? {_TOOL}(?: calls?)?(?:[.,;]| (?:in|at) |$)"
     rf"|{_NOT}(?: \w+){{0,3}} {_TOOL}(?: calls?)? (?:and|with|while)(?: \w+){{0,2}} {_TEXT}"
     rf"{_GAP}(?:{_AT_ONCE}|in one|in a single)"
-    rf"|\b(?:when|if|while)(?: you)? (?:call|mak|us)\w* (?:an? )?{_TOOL}(?: calls?)?,? (?:\w+ ){{0,2}}"
-    rf"{_NOT}(?: \w+){{0,2}} (?:any|other|additional|extra) text"
+    rf"|\b(?:when|if|while)(?: you)? (?:call|mak|us)\w* (?:an? )?{_TOOL}(?: calls?)?,? "
+    rf"(?:\w+ ){{0,2}}{_NOT}(?: \w+){{0,2}} (?:any|other|additional|extra) text"
     rf"|\beither\b(?=.{{0,120}}{_TOOL})(?=.{{0,120}}{_TEXT}).{{0,160}}{_NOT}(?: do)? both"
 )
 # Leave to do otherwise, as in "you need not call one tool at a time".

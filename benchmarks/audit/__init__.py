@@ -1,0 +1,1 @@
+"""How well, and how fast, `trueact audit` finds broken rules."""

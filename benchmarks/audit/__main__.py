@@ -1,0 +1,30 @@
+"""Prints the tables of docs/audit-results.md. Needs Linux."""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+
+from . import planting, precision, speed
+from .corpus import DEVELOPED_ON, HELD_OUT, read
+
+
+def show(heading: str, rows: Iterable[tuple[object, ...]]) -> None:
+    print(f"| {heading} |\n{'|---' * (heading.count('|') + 1)}|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()
+
+
+parser = argparse.ArgumentParser("python -m benchmarks.audit", description=__doc__)
+parser.add_argument("folder", type=Path, help="holds tau-bench, tau2-bench and openai-messages")
+folder = parser.parse_args().folder
+for needed in (*DEVELOPED_ON, *HELD_OUT):
+    if not (folder / needed).exists():
+        parser.error(f"{folder / needed} is missing")
+traces = read(folder)
+show("Rule | How it was broken | Found", planting.rows(traces))
+show(
+    "Rule | Findings | Right, of the sample | In held-out files | Unlabelled",
+    precision.rows(traces),
+)
+show("Spec | Traces | MB | CPU s | Wall s | Traces a CPU second | Peak MiB", speed.rows(folder))

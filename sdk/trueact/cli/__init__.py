@@ -5,11 +5,23 @@ from typing import Annotated
 
 import typer
 
-from trueact.cli import _audit, _calls, _campaign, _chaos, _diagnose, _report, _run, _spec, _traces
+from trueact.cli import (
+    _audit,
+    _calls,
+    _campaign,
+    _chaos,
+    _diagnose,
+    _recovery,
+    _report,
+    _run,
+    _spec,
+    _traces,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(_calls.app, name="calls")
 app.add_typer(_chaos.app, name="chaos")
+app.add_typer(_recovery.app, name="recovery")
 app.add_typer(_spec.app, name="spec")
 app.add_typer(_traces.app, name="traces")
 app.command()(_audit.audit)

@@ -1,0 +1,94 @@
+"""Reading and writing the TOML files of rules that people edit."""
+
+import codecs
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from trueact._errors import ConfigError
+
+MAX_BYTES = 1_000_000
+
+_T = TypeVar("_T")
+
+
+def load_toml(
+    path: str | os.PathLike[str],
+    noun: str,
+    format_: int,
+    build: Callable[[dict[str, Any]], _T],
+    explain: Callable[[ValidationError, Mapping[str, Any]], str],
+) -> _T:
+    """Raises `ConfigError`, with one line that names the file. `build` may raise `ValueError`."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"is over the limit of {MAX_BYTES:,} bytes")
+        table = tomllib.loads(_decoded(content))
+        if (version := table.pop("format", None)) is None:
+            raise ValueError(f"is not a {noun}: it must begin with `format = {format_}`")
+        if type(version) is not int or version != format_:
+            raise ValueError(f"has format {version!r:.20}, and this version reads format {format_}")
+        return build(table)
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    except UnicodeError:
+        problem = "is not UTF-8 or UTF-16 text"
+    except RecursionError:
+        problem = "is nested too deeply"
+    except tomllib.TOMLDecodeError as error:
+        problem = f"is not TOML: {error}"
+    except ValidationError as error:
+        problem = explain(error, table)
+    except ValueError as error:
+        problem = str(error)
+    raise ConfigError(f"{os.fspath(path)}: {problem}")
+
+
+def dump_toml(table: Mapping[str, Any]) -> str:
+    """What it has under "rule" becomes [[rule]] tables."""
+    head = {key: value for key, value in table.items() if key != "rule"}
+    blocks = [_pairs(head), *(["[[rule]]", *_pairs(rule)] for rule in table.get("rule", ()))]
+    return "\n\n".join(map("\n".join, blocks)) + "\n"
+
+
+def which_rule(rules: Any, number: int) -> str:
+    name = rules[number].get("id") if isinstance(rules[number], dict) else None
+    return f"rule {name!r:.102}: " if isinstance(name, str) else f"rule {number + 1}: "
+
+
+def _decoded(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(0), "utf-8-sig")
+    return re.sub(r"\r\n?", "\n", content.decode(encoding))
+
+
+def _pairs(table: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key if re.fullmatch('[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
+        for key, value in table.items()
+    ]
+
+
+def _toml(value: object) -> str:
+    match value:
+        case str() if "\\" in value and "'" not in value and value.isprintable():
+            return f"'{value}'"  # Patterns read best with no escapes.
+        case str():
+            text = json.dumps(re.sub("[\ud800-\udfff]", "\ufffd", value), ensure_ascii=False)
+            return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
+        case tuple() if len(value) == 1:
+            return _toml(value[0])
+        case list() | tuple():
+            return f"[{', '.join(map(_toml, value))}]"
+        case dict():
+            return f"{{ {', '.join(_pairs(value))} }}"
+    return repr(value).lower()

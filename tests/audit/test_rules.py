@@ -101,6 +101,7 @@ CASES = {
         [
             ([user("Yes, pay"), PAY, agent("Pay?"), user("Yes"), LOOK, PAY], [1]),
             ([agent("Pay?"), user("Yes"), agent("Now?"), user("Yesterday"), PAY], [4]),
+            ([agent("Pay?"), user("Don't proceed."), PAY, user("No fee? Fine."), OTHER_PAY], [2]),
         ],
     ),
     "edge": (

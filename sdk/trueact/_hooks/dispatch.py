@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trueact import _failures
-from trueact._context import Dispatch, dispatching, model_call_id
+from trueact._context import Ask, Dispatch, dispatching, model_call_id
 from trueact._conventions import is_pause
 from trueact._decorator import tool_of
 from trueact._enforce import Enforced
 from trueact._errors import ConfigError, ResultLost, TrueactError, suggest
 from trueact._hooks.options import Options, in_force
 from trueact._hooks.unprotected import Unprotected
-from trueact._invocation import Invocation
+from trueact._invocation import Delivery, Invocation
 from trueact._observe import Observed
 from trueact._policy import Policy
 from trueact._run import active_run
@@ -39,6 +39,7 @@ class Request:
     description: str | None = None
     failed: Callable[[Any], object] | None = None  # Knows the framework's own error values.
     target: str | None = None  # Tells apart tools of one name, such as those of two servers.
+    ask: Ask | None = None  # The framework's approval.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,8 @@ class Response:
     value: Any = None
     error: str | None = None
     is_repeat: bool = False
-    cause: TrueactError | None = None  # For a caller that is code and not a model.
+    cause: Exception | None = None  # For a caller that is code and not a model.
+    dated: Any = None  # A fallback's result, of which `value` is the labelled text.
 
 
 def dispatch(
@@ -65,15 +67,21 @@ def dispatch(
     def body(**arguments: Any) -> Any:
         return invoke(_as_given(request, arguments))
 
+    def once() -> Any:
+        with _admitted(request, state, options) as returned:
+            if tool_of(request.function) is not None:
+                returned.append(invoke(dict(request.arguments)))
+            else:
+                invocation = _invocation(request, body, options, Blocking())
+                returned.append(drive(invocation.deliver()).hand_over())
+        return returned[0]
+
     with _dispatching(request) as state:
         try:
-            with _admitted(request, state, options) as returned:
-                if tool_of(request.function) is not None:
-                    returned.append(invoke(dict(request.arguments)))
-                else:
-                    invocation = _invocation(request, body, options, Blocking())
-                    returned.append(drive(invocation.deliver()).hand_over())
-            return _respond(state, returned[0])
+            if (rules := in_force().rules) is None:
+                return _respond(state, once())
+            policy = _policy(request, options)
+            return _ruled(state, drive(rules.carry(request, state, policy, once, Blocking())))
         except Exception as error:
             if (response := _explain(state, error)) is None:
                 raise
@@ -91,15 +99,21 @@ async def dispatch_async(
     async def body(**arguments: Any) -> Any:
         return await invoke(_as_given(request, arguments))
 
+    async def once() -> Any:
+        with _admitted(request, state, options) as returned:
+            if tool_of(request.function) is not None:
+                returned.append(await invoke(dict(request.arguments)))
+            else:
+                invocation = _invocation(request, body, options, EventLoop())
+                returned.append((await invocation.deliver()).hand_over())
+        return returned[0]
+
     with _dispatching(request) as state:
         try:
-            with _admitted(request, state, options) as returned:
-                if tool_of(request.function) is not None:
-                    returned.append(await invoke(dict(request.arguments)))
-                else:
-                    invocation = _invocation(request, body, options, EventLoop())
-                    returned.append((await invocation.deliver()).hand_over())
-            return _respond(state, returned[0])
+            if (rules := in_force().rules) is None:
+                return _respond(state, await once())
+            policy = _policy(request, options)
+            return _ruled(state, await rules.carry(request, state, policy, once, EventLoop()))
         except Exception as error:
             if (response := _explain(state, error)) is None:
                 raise
@@ -119,7 +133,7 @@ def _dispatching(request: Request) -> Iterator[Dispatch]:
     if (run := active_run()) is not None and run._flaws.open:
         with run._lock:
             run._flaws.dispatched(request.name, request.call_id)
-    state = Dispatch(request.name)
+    state = Dispatch(request.name, ask=request.ask)
     tokens = dispatching.set(state), model_call_id.set(request.call_id)
     try:
         yield state
@@ -135,9 +149,13 @@ def _admitted(
 ) -> contextlib.AbstractContextManager[list[Any]]:
     if (spec := in_force().spec) is None:
         return contextlib.nullcontext([])
-    tool = tool_of(request.function)
-    policy = tool.policy if tool else in_force(options).policy_for(request.name)
+    policy = _policy(request, options)
     return spec.admit(state, {**_defaults(request), **request.arguments}, request.call_id, policy)
+
+
+def _policy(request: Request, options: Options | None) -> Policy | None:
+    tool = tool_of(request.function)
+    return tool.policy if tool else in_force(options).policy_for(request.name)
 
 
 def _invocation(
@@ -222,7 +240,14 @@ def _as_given(request: Request, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _respond(state: Dispatch, value: Any) -> Response:
+    if "trueact.Dated" in _failures.lineage(type(value)):
+        return Response(str(value), dated=value)
     return Response(value, is_repeat=bool(state.calls) and state.calls[-1].replayed)
+
+
+def _ruled(state: Dispatch, end: Response | Delivery) -> Response:
+    """A recovery rule's answer, or else the tool's own."""
+    return end if isinstance(end, Response) else _respond(state, end.hand_over())
 
 
 def _explain(state: Dispatch, error: Exception) -> Response | None:

@@ -4,14 +4,17 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trueact._errors import ConfigError
-from trueact._policy import Policy
+from trueact._policy import Approve, Policy
+from trueact._settings import variable
 from trueact.models._guard import Guard
 
 if TYPE_CHECKING:
     from trueact.audit._live import LiveSpec
+    from trueact.recovery._apply import LiveRules
 
 Judge = Callable[[str, str], bool | Awaitable[bool]]
 
@@ -23,6 +26,8 @@ class Options:
     judge: Judge | None = None
     guard: Guard | None = None
     spec: "LiveSpec | None" = None
+    rules: "LiveRules | None" = None
+    approve: Approve | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.policies, Mapping) or not all(
@@ -34,6 +39,8 @@ class Options:
             )
         if self.judge is not None and not callable(self.judge):
             raise ConfigError("judge is a function of (answer, notice) that returns True or False.")
+        if self.approve is not None and not callable(self.approve):
+            raise ConfigError("approve is a function of a question that returns True or False.")
 
     def policy_for(self, tool: str) -> Policy | None:
         """The policy under the tool's own name, or else under the first glob that matches it."""
@@ -60,6 +67,8 @@ def in_force(native: Options | None = None) -> Options:
         native.judge or _instrumented.judge,
         native.guard or _instrumented.guard,
         _instrumented.spec,
+        _instrumented.rules,
+        approve=_instrumented.approve,
     )
 
 
@@ -73,6 +82,21 @@ def to_spec(path: str | os.PathLike[str] | None) -> "LiveSpec | None":
 
     spec, current = load_spec(path), _instrumented.spec
     return current if current and current.spec == spec else LiveSpec(spec)  # Keeps its history.
+
+
+def to_rules(path: str | os.PathLike[str] | None) -> "LiveRules | None":
+    """Those of `TRUEACT_RULES`, or else of `path`."""
+    if not isinstance(path, str | os.PathLike | None):
+        raise ConfigError("rules is the path of a file of recovery rules.")
+    if (path := variable("TRUEACT_RULES") or path) is None:
+        return None
+    from trueact.recovery._apply import LiveRules
+    from trueact.recovery._file import load_rules
+
+    rules = [rule for rule in load_rules(Path(path)) if rule.verdict != "harmful"]
+    if (current := _instrumented.rules) and current.rules == rules:
+        return current  # Keeps what it remembers.
+    return LiveRules(rules) if rules else None
 
 
 def to_guard(guard: Guard | bool) -> Guard | None:

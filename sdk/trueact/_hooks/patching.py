@@ -9,14 +9,22 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, Never
 
 import wrapt
 
 from trueact._errors import ConfigError, suggest
-from trueact._hooks.options import Judge, Options, set_instrumented, to_guard, to_spec
+from trueact._hooks.options import (
+    Judge,
+    Options,
+    in_force,
+    set_instrumented,
+    to_guard,
+    to_rules,
+    to_spec,
+)
 from trueact._policy import Policy
 from trueact._telemetry.logs import log
 from trueact.models._guard import Guard
@@ -47,6 +55,7 @@ def instrument(
     judge: Judge | None = None,
     guard: Guard | bool = False,
     spec: str | os.PathLike[str] | None = None,
+    rules: str | os.PathLike[str] | None = None,
     **misspelt: Never,
 ) -> None:
     """Hook every installed framework and model client, whether imported before or after this.
@@ -55,14 +64,18 @@ def instrument(
     agent's final answer. `judge(answer, notice)` says whether the answer already told the user.
     `guard` checks each reply of a model, and asks again for a bad one.
     `spec` is a file of rules: a tool call that breaks an order or argument rule is refused.
+    `rules` is a file of recovery rules for tools' errors. `TRUEACT_RULES` wins over it.
     Calling it again with options replaces the earlier ones.
     """
     for name in misspelt:
-        hint = suggest(name, ["policies", "disclose", "judge", "guard", "spec"])
+        hint = suggest(name, ["policies", "disclose", "judge", "guard", "spec", "rules"])
         raise ConfigError(f"instrument() has no option {name!r}. {hint}")
     options = Options(
         {} if policies is None else policies, disclose, judge, to_guard(guard), to_spec(spec)
     )
+    if options == Options() and rules is None:
+        options = in_force()
+    options = replace(options, rules=to_rules(rules) or (options.rules if rules is None else None))
     # Packages are looked up afresh for each call, as one may have been installed or stubbed since.
     find_package = functools.cache(importlib.util.find_spec)
     patches = [
@@ -74,8 +87,7 @@ def instrument(
     for patch in patches:
         if not _exists(patch.module, find_package):
             raise _cannot_hook(patch)
-    if options != Options():
-        set_instrumented(options)
+    set_instrumented(options)
     try:
         for patch in patches:
             _want(patch)

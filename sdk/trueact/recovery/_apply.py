@@ -1,0 +1,168 @@
+"""`instrument(rules=...)`: acting on a tool's error as the first rule that applies says."""
+
+import random
+import re
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from trueact import _clock, _failures
+from trueact._context import Dispatch, open_frame
+from trueact._hooks.dispatch import Request, Response
+from trueact._invocation import Delivery
+from trueact._policy import Policy
+from trueact._run import Run, active_run
+from trueact._runtimes import EventLoop, Raised, Runtime
+from trueact._secrets import redacted_json, secrets_in
+from trueact._settings import is_observing
+from trueact._telemetry.logs import log
+from trueact._telemetry.spans import Scope
+from trueact.recovery._ending import Ending
+from trueact.recovery._rules import Rule, Situation
+
+MAX_RETRIES = 3
+MAX_WAIT = 300.0
+_MAX_MESSAGE = 2000
+_URL_SECRETS = re.compile(r"(://)(?:[^\s/]*@)?([^\s?]*)(?:\?[^\s'\"]*)?")  # Login and query.
+
+_DOUBT = (
+    "It may have taken effect. Do not say that it worked, repeat it or try it another way. Check"
+    " whether it did, or tell the user that the outcome is unknown."
+)
+_TELL = "Do not say that it worked; tell the user that it failed."
+_ADVICE = {
+    "retry": "Try the same call later, or tell the user that it failed.",
+    "fix_arguments": "Correct {arguments}, then call it again.",
+    "call_first": "Call {tool} first, then call this again.",
+    "switch_tool": "Use {tool} instead.",
+    "use_cached": "No earlier result can stand in for it. " + _TELL,
+    "ask_user": "Ask the user how to go on.",
+    "stop": "Do not call it again. " + _TELL,
+}
+
+
+@dataclass(slots=True)
+class _Memory:
+    """Of one run."""
+
+    failures: Counter[str] = field(default_factory=Counter)
+    succeeded: set[str] = field(default_factory=set)
+    stopped: dict[str, Rule] = field(default_factory=dict)
+
+
+class LiveRules:
+    def __init__(self, rules: list[Rule]) -> None:
+        self.rules = rules
+        self._memories: weakref.WeakKeyDictionary[Run, _Memory] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    async def carry(
+        self,
+        request: Request,
+        state: Dispatch,
+        policy: Policy | None,
+        once: Callable[[], Any],
+        runtime: Runtime,
+    ) -> Response | Delivery:
+        """Make the call with `once`. A `Delivery` is the tool's own answer, untouched."""
+        if open_frame() is not None:  # A protected call must see its parts' errors as they are.
+            return await _try(once, runtime)
+        name, memory = request.name, self._memory()
+        if (rule := memory.stopped.get(name)) is not None:
+            _note(rule, name, "applied")
+            return Response(error=f"{name} was refused. Nothing was sent. {_ADVICE['stop']}")
+        retries = 0
+        while True:
+            state.calls.clear()
+            ending = Ending(await _try(once, runtime), list(state.calls), policy)
+            if ending.worked:
+                memory.succeeded.add(name)
+            if not ending.is_open_to_rules or not (rule := self._match(request, ending, memory)):
+                return ending.delivery
+            if is_observing():
+                _note(rule, name, "observed")
+                return ending.delivery
+            if ending.may_have_written:
+                _note(rule, name, "overruled")
+                return _with_error(request, ending, _DOUBT)
+            if rule.changes:
+                rule = rule.model_copy(update={"action": "stop", "advice": ""})
+            if rule.action == "retry" and (wait := _wait(rule, ending, retries, runtime)) >= 0:
+                _note(rule, name, "applied")
+                await runtime.sleep(wait)
+                retries += 1
+                continue
+            if stops := rule.action == "stop" and not _is_owed_a_repeat(ending):
+                memory.stopped[name] = rule
+            _note(rule, name, "applied" if stops else "advised")
+            return _with_error(request, ending, _advice(rule, ending))
+
+    def _memory(self) -> _Memory:
+        if (run := active_run()) is None:
+            return _Memory()
+        with self._lock:
+            return self._memories.setdefault(run, _Memory())
+
+    def _match(self, request: Request, ending: Ending, memory: _Memory) -> Rule | None:
+        call = repr((request.name, request.target, sorted(request.arguments.items())))
+        with self._lock:
+            memory.failures[call] += 1
+            so_far = memory.failures[call], tuple(memory.succeeded)
+        situation = Situation(request.name, ending.family, ending.message, ending.is_write, *so_far)
+        return next((rule for rule in self.rules if rule.applies(situation)), None)
+
+
+async def _try(once: Callable[[], Any], runtime: Runtime) -> Delivery:
+    try:
+        return Delivery(await runtime.call(once, is_async=isinstance(runtime, EventLoop)))
+    except Exception as error:
+        return Delivery(error=error.error if isinstance(error, Raised) else error)
+
+
+def _wait(rule: Rule, ending: Ending, retries: int, runtime: Runtime) -> float:
+    """Seconds until the next try, or -1 if there is to be none."""
+    error = ending.delivery.error
+    asked = (_failures.retry_after(error) if error is not None else None) or 0.0
+    wait = max(asked, random.uniform(0.25, 0.5) * 2**retries if rule.wait is None else rule.wait)
+    would_block = wait > 0 and not isinstance(runtime, EventLoop) and _clock._running_loop()
+    return -1 if retries >= MAX_RETRIES or wait > MAX_WAIT or would_block else wait
+
+
+def _is_owed_a_repeat(ending: Ending) -> bool:
+    """Whether the model was told to repeat an earlier call of this tool, to settle it."""
+    run, tool = active_run(), ending.calls[-1].tool
+    failures = run._unrecovered().values() if run else ()
+    return any(c.tool == tool and c.reference and c.effect != "absent" for c in failures)
+
+
+def _advice(rule: Rule, ending: Ending) -> str:
+    arguments = ", ".join(rule.arguments) or "its arguments"
+    words = _ADVICE[rule.action].format(tool=rule.tool or "another tool", arguments=arguments)
+    # A rule's own words for a cached result would describe something that did not happen.
+    return words if rule.action == "use_cached" else f"{words} {rule.advice}".strip()
+
+
+def _with_error(request: Request, ending: Ending, advice: str) -> Response:
+    error, named = ending.delivery.error, ending.policy.secrets if ending.policy else ()
+    secrets = [s for k, v in request.arguments.items() for s in secrets_in({k: v}, k in named)]
+    message = ending.message[: 4 * _MAX_MESSAGE]
+    if error is not None:  # Its author did not write it for a model.
+        message = _URL_SECRETS.sub(r"\1\2", message)
+    text = f"{request.name} failed: {redacted_json(message, secrets)[:_MAX_MESSAGE]}\n{advice}"
+    return Response(error=text, cause=error if isinstance(error, Exception) else None)
+
+
+def _note(rule: Rule, tool: str, how: str) -> None:
+    """On the run's span, since the call's own has ended."""
+    fields = {"rule": rule.id, "action": rule.action, "tool": tool, "how": how}
+    log("info", "trueact.recovery", **fields)
+    if (run := active_run()) is not None and run._trace._is_recording():
+        return run._trace._event("trueact.recovery", fields)
+    scope = Scope()
+    scope._open("trueact.recovery", {})
+    scope._event("trueact.recovery", fields)
+    scope.leave()
+    return scope._close(None)

@@ -19,13 +19,13 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
 from google.adk.tools.tool_context import ToolContext
 from google.adk.utils._sync_runner import resolve_sync_callable_runner, use_sync_callable_runner
-from google.adk.workflow._errors import NodeInterruptedError
 
 from trueact._conventions import error_key_fails, is_placeholder, reports_failure
 from trueact._decorator import tool_of
 from trueact._hooks.dispatch import REPEAT, Request, Response, dispatch, dispatch_async
 from trueact._hooks.options import Options, in_force
 from trueact._runtimes import drive, on_thread
+from trueact_adk._approval import Approval, Paused
 
 _T = TypeVar("_T")
 _Invoke = Callable[[dict[str, Any]], Any]
@@ -40,14 +40,6 @@ class _Call:
     context: ToolContext
     options: Options | None
     method: str
-
-
-class _Paused(NodeInterruptedError):
-    """Takes a placeholder past the ledger, for a tool whose context Trueact does not see."""
-
-    def __init__(self, placeholder: Any) -> None:
-        super().__init__()
-        self.placeholder = placeholder
 
 
 _expected: ContextVar[_Call | None] = ContextVar("trueact_adk_call", default=None)
@@ -107,8 +99,9 @@ def _hook(method: str, wrapped: Any, tool: Any, args: Any, kwargs: Any) -> Any:
 async def _carry(call: _Call, arguments: dict[str, Any], function: Any, invoke: _Invoke) -> Any:
     tool, is_verified = call.tool, tool_of(function) is not None
     has_policy = not is_verified and in_force(call.options).policy_for(tool.name) is not None
+    call_id, ask = call.context.function_call_id, Approval(call.context).ask
     request = Request(
-        tool.name, arguments, call.context.function_call_id, function, description=tool.description
+        tool.name, arguments, call_id, function, description=tool.description, ask=ask
     )
     if has_policy:
         request = replace(request, schema=_schema(tool), failed=reports_failure)
@@ -116,7 +109,7 @@ async def _carry(call: _Call, arguments: dict[str, Any], function: Any, invoke: 
     async def run(given: dict[str, Any]) -> Any:
         result = await invoke(given)
         if not is_verified and is_placeholder(None, {"context": call.context}):
-            raise _Paused(result)
+            raise Paused(result)
         return result
 
     def run_blocking() -> Response:
@@ -129,7 +122,7 @@ async def _carry(call: _Call, arguments: dict[str, Any], function: Any, invoke: 
             if (is_verified or has_policy) and function is not None and not _is_async(function):
                 return _for_model(await _off_the_loop(run_blocking))
             return _for_model(await dispatch_async(request, run, call.options))
-    except _Paused as paused:
+    except Paused as paused:
         return paused.placeholder
 
 

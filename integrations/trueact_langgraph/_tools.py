@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import ToolMessage
@@ -23,6 +24,7 @@ from trueact._hooks.dispatch import Request, Response, dispatch, dispatch_async
 from trueact._hooks.options import Options
 from trueact._run import active_run
 from trueact.models._cut_off import CUT_OFF, is_sealed
+from trueact_langgraph._approval import ask
 from trueact_langgraph._messages import as_repeat
 
 
@@ -95,7 +97,9 @@ class _ToolCall:
         arguments = dict(zip(self._positional, args, strict=True))
         arguments.update((name, value) for name, value in kwargs.items() if name not in hidden)
         schema = {"properties": properties}
-        self.request = Request(tool.name, arguments, call_id, function, schema, tool.description)
+        self.request = Request(
+            tool.name, arguments, call_id, function, schema, tool.description, ask=ask
+        )
 
     def invoke(self, arguments: dict[str, Any]) -> Any:
         named = {name: value for name, value in arguments.items() if name not in self._positional}
@@ -108,6 +112,9 @@ class _ToolCall:
         content, artifact = response.value, None
         if has_artifact and isinstance(content, tuple):  # A stand-in for a lost result is not one.
             content, artifact = content + ("", None)[len(content) :]  # Chaos may have cut it short.
+        if has_artifact and response.dated is not None and isinstance(response.dated.value, tuple):
+            content, artifact = response.dated.value
+            content = str(replace(response.dated, value=content))
         if response.error is not None:
             if call_id is None:
                 raise response.cause or TrueactError(response.error)

@@ -76,6 +76,9 @@ async def serve(
             result = await call_tool(name, arguments, context)
         except ToolError as error:
             failure, result = error, _results.text_result(str(error), isError=True)
+    if failure is not None and serving.response is not None and serving.response.dated is not None:
+        # The output schema has no room for the label, and binds only a success.
+        return _results.text_result(serving.response.value, isError=True)
     if not is_mcp_error(result):
         is_repeat = serving.response is not None and serving.response.is_repeat
         return _results.marked_as_repeat(result) if is_repeat else result

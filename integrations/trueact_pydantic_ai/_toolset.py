@@ -10,6 +10,7 @@ from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
 from trueact._hooks.dispatch import REPEAT, Request, dispatch_async
 from trueact._hooks.options import Options
+from trueact_pydantic_ai._approval import Approval
 
 
 @dataclass
@@ -23,6 +24,8 @@ class ProtectedToolset(WrapperToolset[Any]):
         source, server = _function_schema(origin), getattr(origin.toolset, "server_info", None)
         # The model sees a lone model parameter as its fields, but it arrives here whole.
         is_flattened = source is not None and source.single_arg_name is not None
+        approval = Approval(ctx)
+        ctx = approval.ctx
         request = Request(
             name,
             tool_args,
@@ -31,6 +34,7 @@ class ProtectedToolset(WrapperToolset[Any]):
             {} if is_flattened else definition.parameters_json_schema,
             definition.description,
             target=f"mcp:{server.name}" if server else None,
+            ask=approval.ask,
         )
         response = await dispatch_async(
             request, lambda given: self.wrapped.call_tool(name, given, ctx, tool), self.options

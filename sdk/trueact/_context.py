@@ -85,6 +85,11 @@ class Frame:
             frame = frame.outer
 
 
+# Puts a question, which has an id, to a person. It raises the framework's pause, and on resume
+# gives the answer to that very question. `None` means that this agent cannot ask.
+Ask = Callable[[str, str], bool | None]
+
+
 @dataclass(slots=True, eq=False)
 class Dispatch:
     """A framework's handling of one request from the model."""
@@ -92,6 +97,7 @@ class Dispatch:
     tool: str
     calls: list[Call] = field(default_factory=list)  # The last to end is the tool's own.
     is_open: bool = True
+    ask: Ask | None = None
 
 
 dispatching: ContextVar[Dispatch | None] = ContextVar("trueact_dispatch", default=None)

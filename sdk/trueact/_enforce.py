@@ -41,10 +41,20 @@ class Enforced(Invocation):
         return await self._settle(tool.rules, intent)
 
     async def _settle(self, rules: Rules, intent: Intent) -> Delivery:
+        standby = None
+        # A check must see the world as it is.
+        if (fallback := self._tool.policy.fallback) is not None and not self._is_probe:
+            from trueact.recovery._fallback import Standby
+
+            standby = Standby(self._tool, fallback, self._arguments, self._performer)
         driver = Driver(rules, intent, current_ledger, self._runtime, self._performer)
         outcome: Outcome = await driver.run(driver.machine.call())
         if (saboteur := self._performer.saboteur) is not None:
             await saboteur.finish()
+        if standby and (dated := await standby.after(outcome, self._trace.span)) is not None:
+            delivery = Delivery(dated)
+            self._report(self._call("success", State.APPLIED, None, outcome.record), delivery)
+            return delivery
         delivery = self._delivery(outcome, intent)
         self._report(self._describe(outcome, delivery), delivery)
         return delivery

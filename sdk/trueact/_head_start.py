@@ -36,7 +36,8 @@ def suits(tool: Tool) -> bool:
     policy = tool.policy
     has_more = tool.callbacks or policy.failed or policy.retry.timeout is not None
     is_disguised = hasattr(tool.function, "__wrapped__") or hasattr(tool.function, "__signature__")
-    return policy.kind == "read" and tool.is_plain and not (has_more or is_disguised)
+    is_bare = not (has_more or is_disguised or policy.fallback)
+    return policy.kind == "read" and tool.is_plain and is_bare
 
 
 def begin(tool: Tool) -> Frame | None:

@@ -1,7 +1,7 @@
 """The decorator's options."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Never, Self, TypedDict, Unpack
 
@@ -13,6 +13,8 @@ Kind = Literal["write", "keyed", "idempotent", "read"]
 Scope = Literal["run", "conversation", "tenant"]
 Duration = float | timedelta
 Callback = Callable[..., Any]
+Change = Literal["cost", "permission", "scope"]
+Approve = Callable[[str], bool | Awaitable[bool]]
 ErrorMatcher = type[BaseException] | Callable[[BaseException], bool]
 
 
@@ -52,6 +54,12 @@ def _to_key(value: object) -> object:
 def _to_retry(value: object) -> object:
     if not isinstance(value, Retry | dict):
         raise ValueError("give a Retry, as in retry=Retry(attempts=5)")
+    return value
+
+
+def _to_fallback(value: object) -> object:
+    if not isinstance(value, Fallback):
+        raise ValueError("give a trueact.recovery.Fallback, as in Fallback(max_age=600)")
     return value
 
 
@@ -151,6 +159,37 @@ class Key(_Options):
         return self
 
 
+class Fallback(_Options):
+    """What a read gives, as a `Dated`, once its retries are spent on a passing failure.
+
+    That is the result of `to`, which returns a `Dated` itself, or else the call's last good result.
+    Neither may be older than `max_age`. If it `changes` anything, a person must agree first:
+    through the framework where it can ask, and otherwise through `approve(question)`.
+    """
+
+    max_age: _PositiveSeconds
+    to: Callback | None = None
+    changes: Annotated[tuple[Change, ...], BeforeValidator(_to_tuple)] = ()
+    approve: Callback | None = None
+
+    def __init__(
+        self,
+        *,
+        max_age: Duration,
+        to: Callback | None = None,
+        changes: Change | Sequence[Change] = (),
+        approve: Approve | None = None,
+        **misspelt: Never,
+    ) -> None:
+        super().__init__(max_age=max_age, to=to, changes=changes, approve=approve, **misspelt)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.approve is not None and not self.changes:
+            raise ValueError("approve would never be asked, unless you say what it changes=...")
+        return self
+
+
 class PolicyOptions(TypedDict, total=False):
     postcondition: Callback | None
     settle: Duration | None
@@ -163,6 +202,7 @@ class PolicyOptions(TypedDict, total=False):
     precondition: Callback | None
     before: Callback | None
     repair: Callback | None
+    fallback: Fallback | None
     secrets: str | Sequence[str]
     name: str | None
 
@@ -181,8 +221,15 @@ class Policy(_Options):
     precondition: Callback | None = None
     before: Callback | None = None
     repair: Callback | None = None
+    fallback: Annotated[Fallback, BeforeValidator(_to_fallback)] | None = None
     secrets: _Names = ()
     name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=200)] | None = None
 
     def __init__(self, **options: Unpack[PolicyOptions]) -> None:
         super().__init__(**options)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.fallback is not None and self.kind != "read":
+            raise ValueError('only kind="read" may have a fallback: nothing stands in for a write')
+        return self

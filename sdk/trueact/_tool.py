@@ -111,6 +111,7 @@ class Tool:
         self.precondition = self._callback("precondition", policy.precondition)
         self.before = self._callback("before", policy.before)
         self.repair = self._callback("repair", policy.repair)
+        self.fallback = self._callback("fallback", policy.fallback and policy.fallback.to)
         for predicate in filter(None, (policy.failed, *policy.no_effect, *policy.retry.on)):
             self._check_predicate(predicate)
         self._adapters: dict[str, TypeAdapter[Any] | None] = {}

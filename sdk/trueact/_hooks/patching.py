@@ -25,7 +25,7 @@ from trueact._hooks.options import (
     to_rules,
     to_spec,
 )
-from trueact._policy import Policy
+from trueact._policy import Approve, Policy
 from trueact._telemetry.logs import log
 from trueact.models._guard import Guard
 
@@ -56,6 +56,7 @@ def instrument(
     guard: Guard | bool = False,
     spec: str | os.PathLike[str] | None = None,
     rules: str | os.PathLike[str] | None = None,
+    approve: Approve | None = None,
     **misspelt: Never,
 ) -> None:
     """Hook every installed framework and model client, whether imported before or after this.
@@ -65,14 +66,14 @@ def instrument(
     `guard` checks each reply of a model, and asks again for a bad one.
     `spec` is a file of rules: a tool call that breaks an order or argument rule is refused.
     `rules` is a file of recovery rules for tools' errors. `TRUEACT_RULES` wins over it.
+    `approve(question)` asks a person about a recovery, where the framework cannot.
     Calling it again with options replaces the earlier ones.
     """
     for name in misspelt:
-        hint = suggest(name, ["policies", "disclose", "judge", "guard", "spec", "rules"])
+        hint = suggest(name, ["policies", "disclose", "judge", "guard", "spec", "rules", "approve"])
         raise ConfigError(f"instrument() has no option {name!r}. {hint}")
-    options = Options(
-        {} if policies is None else policies, disclose, judge, to_guard(guard), to_spec(spec)
-    )
+    policies = {} if policies is None else policies
+    options = Options(policies, disclose, judge, to_guard(guard), to_spec(spec), approve=approve)
     if options == Options() and rules is None:
         options = in_force()
     options = replace(options, rules=to_rules(rules) or (options.rules if rules is None else None))

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import Any, Self, TypeVar
 
 from trueact._call import Call
+from trueact._flaws import Flaw
 from trueact._hooks.options import Options, in_force
 from trueact._run import Run, active_run, run
 from trueact._runtimes import Blocking, EventLoop, Runtime, drive
@@ -22,7 +23,7 @@ _outermost: contextvars.ContextVar["Turn | None"] = contextvars.ContextVar(
     "trueact_turn", default=None
 )
 # What paused runs have done so far, so that a failure is still disclosed after the resume.
-_paused: OrderedDict[tuple[str, str], list[Call]] = OrderedDict()
+_paused: OrderedDict[tuple[str, str], tuple[list[Call], list[Flaw]]] = OrderedDict()
 _lock = threading.Lock()
 
 
@@ -52,7 +53,9 @@ class Turn:
                 self.run, self._owns_run = self._new_run(), True
                 self.run._trace.name_agent(self._agent)
                 with _lock:
-                    self.run._calls += _paused.pop((self.run.id, self.run.conversation), [])
+                    calls, flaws = _paused.pop((self.run.id, self.run.conversation), ([], []))
+                self.run._calls += calls
+                self.run._flaws.open += flaws
                 self.run.__enter__()
             self.run._is_paused = False
             _outermost.set(self)
@@ -67,8 +70,9 @@ class Turn:
             error = None
         ended.__exit__(None, error, None)
         if ended.outcome in (None, "aborted"):  # A checkpointed run is resumed after an error too.
+            lasting = [flaw for flaw in ended._flaws.open if flaw.mended_by == "nothing"]
             with _lock:
-                _paused[ended.id, ended.conversation] = ended.calls
+                _paused[ended.id, ended.conversation] = ended.calls, lasting
                 if len(_paused) > _MAX_PAUSED:
                     _paused.popitem(last=False)
 

@@ -1,5 +1,71 @@
 """`trueact recovery`."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from trueact._errors import ConfigError, TrueactError
+from trueact.cli._diagnose import traces_in
+from trueact.cli._model import ModelName, ModelTimeout, ModelUrl, chosen_endpoint
+from trueact.cli._terminal import say, say_json, say_table
+
 app = typer.Typer(no_args_is_help=True, help="Learn, test and export rules for tools' errors.")
+
+
+@app.command()
+def mine(
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Traces, gzipped or not, or folders.")
+    ],
+    out: Annotated[
+        str | None, typer.Option(metavar="RULES", help="rules.toml by default; none with --json.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one object.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite an edited file.")] = False,
+    model: ModelName = None,
+    model_url: ModelUrl = None,
+    model_timeout: ModelTimeout = 120,
+) -> None:
+    """Contrast runs that met the same error, and write rules for a person to review."""
+    from trueact.recovery import _mine
+    from trueact.recovery._file import check_place, save_mined
+
+    endpoint = chosen_endpoint(model, model_url)
+    path = Path(out) if out is not None else None if as_json else Path("rules.toml")
+    try:
+        if path:
+            check_place(path, force)
+        found = _mine.mine(traces_in(files))
+        rules = found.rules
+        for number, rule in enumerate(rules):
+            try:
+                rules[number] = _mine.reworded(rule, endpoint, model_timeout) if endpoint else rule
+            except TrueactError as error:
+                say(f"Kept the standard advice from {rule.id} on. {error}", error=True)
+                break
+        if path and rules:
+            check_place(path, force)  # Again, since a model takes its time.
+            save_mined(rules, path)
+    except (ConfigError, OSError) as error:
+        cause = f"{path}: {error.strerror}." if isinstance(error, OSError) else error
+        say(f"Error: {cause}", error=True)
+        raise typer.Exit(2) from None
+    if as_json:
+        tables = [rule.model_dump(mode="json", by_alias=True, exclude_none=True) for rule in rules]
+        say_json({"traces": found.traces, "errors": found.errors, "rules": tables})
+        return
+    say(f"Traces: {found.traces}. Errors: {found.errors}, of {found.groups} kinds.")
+    if not rules:
+        say(f"No action worked in {_mine.MIN_RUNS} runs and in most that took it. Wrote no file.")
+        return
+    rows = [
+        (
+            *(str(rule.when.tool), rule.when.message or str(rule.when.family)),
+            f"{rule.action} {rule.tool or ', '.join(rule.arguments)}",
+            *(str(rule.evidence.for_.count), str(rule.evidence.against.count)),
+        )
+        for rule in rules
+    ]
+    say_table([("TOOL", "ERROR", "ACTION", "FOR", "AGAINST"), *rows])
+    say(f"Wrote {path}. Read it, then run `trueact recovery test`.")

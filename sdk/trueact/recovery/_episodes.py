@@ -121,7 +121,7 @@ def _sequel(trace: Trace, met: Situation, failed: _Try, later: list[_Try]) -> Ep
         return replace(episode, action="retry")
     changed = tuple(name for name in old | new if old.get(name) != new.get(name))
     episode = replace(episode, arguments=changed)
-    fresh = {*_leaves(new)} - {*_leaves(old)}
+    fresh = {*leaves(new)} - {*leaves(old)}
     for each in between:
         if any(len(value) > 1 and value in each.call.result for value in fresh):
             return replace(episode, action="call_first", tool=each.call.tool)
@@ -145,7 +145,7 @@ def _has_the_goal_of(failed: _Try, other: _Try) -> bool:
     return len(shared) > 1 and ("by" in words[: len(shared)] or len(shared) == len(words))
 
 
-def _leaves(value: object) -> Iterator[str]:
+def leaves(value: object) -> Iterator[str]:
     pending = [value]
     while pending:
         if isinstance(value := pending.pop(), dict | list):

@@ -1,12 +1,14 @@
 """The rule file. docs/recovery.md describes each field."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from trueact._errors import suggest
+from trueact._errors import ConfigError, suggest
 from trueact._toml import dump_toml, load_toml, which_rule
 from trueact.recovery._rules import Condition, Rule
 
@@ -49,6 +51,27 @@ def dump_rules(rules: Iterable[Rule]) -> str:
     for side in ("for", "against"):
         text = text.replace(f'\n"evidence.{side}" =', f"\nevidence.{side} =")
     return text
+
+
+def save_mined(rules: Iterable[Rule], path: Path) -> None:
+    path.write_text(_signed(dump_rules(rules)), "utf-8")
+
+
+def check_place(path: Path, force: bool) -> None:
+    """Raises `ConfigError` unless mined rules may go there."""
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise ConfigError(f"{path}: --out takes a file in a folder that exists.")
+    if not force and path.exists():
+        text = path.read_text("utf-8-sig", errors="replace")
+        if text and text != _signed(text.partition("\n")[2]):
+            raise ConfigError(
+                f"{path} was edited, or was not mined. Give another --out, or --force."
+            )
+
+
+def _signed(body: str) -> str:
+    checksum = hashlib.sha256(body.encode()).hexdigest()[:16]
+    return f"# Mined from traces: read each rule, then test it. Checksum: {checksum}\n{body}"
 
 
 def _rules(table: dict[str, Any]) -> list[Rule]:

@@ -81,7 +81,7 @@ class Rule(_Table):
     unless: tuple[Condition, ...] = ()  # Any one of them sets the rule aside.
     action: Remedy
     tool: str | None = None  # For `call_first` and `switch_tool`.
-    arguments: tuple[str, ...] = ()  # For `fix_arguments`: those to look at.
+    arguments: tuple[str, ...] = ()  # Those to look at, or to ask the user about.
     wait: Annotated[float, Field(ge=0, le=300)] | None = None  # For `retry`, in seconds.
     max_age: Annotated[float, Field(gt=0)] | None = None  # For `use_cached`, in seconds.
     changes: tuple[Change, ...] = ()  # If any, a person must agree first.

@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import socket
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -63,6 +64,39 @@ def data(*words):
 
 def places(found):
     return [(f["rule"], f["file"], f["trace"], f["message"]) for f in found["findings"]]
+
+
+def test_a_finding_has_the_files_own_message_number():
+    def turn(*amounts):
+        calls = [
+            {"type": "tool_use", "id": "c", "name": "refund", "input": {"cents": n}}
+            for n in amounts
+        ]
+        results = [{"type": "tool_result", "tool_use_id": "c", "content": "ok"}] * len(calls)
+        return {"role": "assistant", "content": calls}, {"role": "user", "content": results}
+
+    save("a.jsonl", [{"role": "user", "content": "Go."}, *turn(1, 2, 3), *turn(4, 5), *turn(4)])
+    [finding] = data("a.jsonl")["findings"]
+    assert finding["message"] == 5
+    assert finding["detail"] == "refund took effect again, after message 3."
+
+
+@pytest.mark.parametrize(
+    "block",
+    [{"toolUse": {"name": "refund"}}, {"type": "tool-call", "toolCallId": "c", "toolName": "x"}],
+)
+def test_calls_in_an_unread_format_fail_the_gate(block):
+    save("a.jsonl", chat("Hello.", {"cents": 5}), chat([block]))
+    result = audit("a.jsonl", "--max-findings", 0)
+    assert result.exit_code == 1
+    assert "a.jsonl:2: has a message, at index 1, that has a tool call in no" in result.stderr
+
+
+def test_the_judge_has_a_timeout():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        model = ("--model", "m", "--model-url", f"http://127.0.0.1:{silent.getsockname()[1]}/v1")
+        found = data(save("a.jsonl", chat()), "--spec", "spec.toml", *model, "--model-timeout", 1)
+    assert "timeout" in found["not_judged"][0]["reason"].lower()
 
 
 def test_it_needs_no_options():

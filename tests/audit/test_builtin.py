@@ -155,6 +155,7 @@ def test_invalid_arguments():
         ([], call("pay", request_id="r-1"), False),
         ([], call("create_ticket", project_id="T17"), True),
         (call("create_ticket", ticket_id="T17"), call("close_ticket", ticket_id="T17"), False),
+        (call("find", "Order W1234 is open."), call("cancel_order", order_id="W123"), True),
     ],
 )
 def test_ungrounded_id(before, last, is_invented):

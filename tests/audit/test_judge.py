@@ -156,6 +156,15 @@ def test_the_budget_goes_to_the_first_traces():
     assert len(server.requests) == panel.requests == 5
 
 
+@pytest.mark.parametrize("budget", [1, 2, 7])
+def test_retries_are_charged_to_the_budget(budget):
+    with ModelServer(Reply("No JSON.")) as server:
+        panel = judges(server, budget=budget, jobs=4)
+        futures = [panel.submit(SPEC, trace(str(number))) for number in range(6)]
+        assert all(future.result(60)[0].not_judged for future in futures)
+    assert len(server.requests) == budget
+
+
 def test_submit_waits_while_every_job_is_busy():
     arrived, release, futures = threading.Semaphore(0), threading.Event(), []
 

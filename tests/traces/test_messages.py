@@ -23,6 +23,10 @@ def asking(calls):
     return {"role": "assistant", "content": "Buying.", "tool_calls": calls}
 
 
+def logged(message):
+    return {"type": message["role"], "sessionId": "s", "message": message}
+
+
 CHAT = [
     SYSTEM,
     USER,
@@ -122,6 +126,18 @@ FORMATS = {
         ],
         1,
         "prompt tools",
+    ),
+    "anthropic with its response": ([{"messages": BLOCKS[:-1], "response": DONE}], 1, ""),
+    "claude code": (
+        [
+            {"type": "file-history-snapshot", "messageId": "u"},
+            logged(USER),
+            *(logged({**BLOCKS[1], "id": "m", "content": [b]}) for b in BLOCKS[1]["content"]),
+            *(logged({"role": "user", "content": [b]}) for b in BLOCKS[2]["content"]),
+            logged({**DONE, "id": "n"}),
+        ],
+        2,
+        "",
     ),
     "tau": ([[{"task_id": 0, "reward": 1, "traj": CHAT}]], 2, "prompt"),
     "tau2": (

@@ -185,8 +185,8 @@ class Audit:
             hidden = secrets() if is_example or verdict.by_model else ()
             where = (rule, trace.source, trace.index)
             found = [
-                Finding(*where, each.message, excerpt(each.detail, hidden), verdict.by_model)
-                for each in new
+                Finding(*where, trace.position(at), excerpt(detail, hidden), verdict.by_model)
+                for at, detail in ((each.message, each.detail) for each in new)
             ]
             self.findings += found
             if is_example:

@@ -22,7 +22,7 @@ BUILTIN: dict[str, tuple[Kind, str]] = {
     "one_call_at_a_time": ("output", "Make one tool call at a time."),
     "no_text_with_call": ("output", "Do not write to the user and call a tool in one message."),
 }
-_NO_SPEC = Spec.model_validate({})
+_NO_SPEC = Spec()
 
 
 def builtin_verdicts(

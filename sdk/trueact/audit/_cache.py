@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,13 +42,20 @@ class Question:
         url = self.endpoint.url.rstrip("/")
         return digest(url, self.endpoint.model, self.instructions, self.data, self.schema)
 
-    def ask(self, max_tokens: int, timeout: float) -> Any:
+    def ask(
+        self, max_tokens: int, timeout: float, may_retry: Callable[[], bool] = lambda: True
+    ) -> Any:
         messages = [
             {"role": "system", "content": self.instructions},
             {"role": "user", "content": self.data},
         ]
         return ask(
-            self.endpoint, messages, schema=self.schema, max_tokens=max_tokens, timeout=timeout
+            self.endpoint,
+            messages,
+            schema=self.schema,
+            max_tokens=max_tokens,
+            timeout=timeout,
+            may_retry=may_retry,
         )
 
 

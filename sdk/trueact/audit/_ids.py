@@ -11,7 +11,7 @@ from trueact.audit._history import plain
 from trueact.audit._rules import Occasions
 from trueact.models._wire._json import at, mapping, string
 from trueact.traces._actions import Action
-from trueact.traces._model import Trace
+from trueact.traces._model import Message, Trace
 from trueact.traces._writes import name_words
 
 _ID_WORDS = {"id", "ids", "uuid", "guid", "sku", "skus", "number", "numbers", "ref", "reference"}
@@ -24,33 +24,58 @@ _ID_SHAPE = re.compile(r"(?=.*[\d_@A-Z])[!-~]{3,100}")  # Not an alias, such as 
 _CALLERS_OWN = {"idempotency", "request", "correlation", "trace", "dedup", "external", "page"}
 _CALLERS_OWN |= {"line", "max", "min", "random", "unique"}
 _CREATES = {"create", "register", "insert", "upsert", "put", "new"}
+_MOST_SEARCHED = 50  # Messages, so that a long trace takes no quadratic time.
 _TO_INVENT = re.compile(r"(?i)generate|idempoten|random|of your (own|choice)|choose|make up")
 
 
+class _Given:
+    """Most ids are copied to the letter, so a text is split into tokens only when one is not."""
+
+    def __init__(self, prompt: str) -> None:
+        self._seen: set[str] = set()
+        self._unsplit = [Message("system", prompt)]
+
+    def add(self, message: Message) -> None:
+        self._unsplit.append(message)
+
+    def has(self, value: str) -> bool:
+        recent = reversed(self._unsplit[-_MOST_SEARCHED:])
+        if any(value in m.text and not m.is_error and _is_whole(value, m.text) for m in recent):
+            return True
+        while self._unsplit:
+            message = self._unsplit.pop()
+            asked = tokens(message.answers.arguments) if message.answers else set()
+            # An error may echo a guess, and a success makes an invented id a real one.
+            found = tokens(message.text)
+            self._seen |= found - asked if message.is_error else found | asked
+            if message.role == "user":
+                self._seen |= _as_spoken(message.text)
+        return _is_among(value, self._seen)
+
+
+def _is_whole(value: str, text: str) -> bool:
+    before, _, after = text.partition(value)
+    return not _TOKEN.search(before[-1:] + after[:1])
+
+
 def ungrounded_ids(trace: Trace, actions: Sequence[Action]) -> Occasions:
-    seen: set[str] = set()
+    given = _Given(trace.prompt)
     read, has_user = 0, False
     for action in actions:
         if not (
             named := [pair for pair in ids_in(action.arguments) if _is_given(trace, action, *pair)]
         ):
             continue
-        seen |= set() if read else tokens(trace.prompt)
         for message in trace.messages[read : action.asked_at]:
             is_unrecorded = message.role == "user" or (message.role == "tool" and message.step)
             if is_unrecorded and not (message.text or message.calls or message.is_error):
                 return  # A picture, or a result that was left out, could hold any id.
             if message.role != "assistant":
-                asked = tokens(message.answers.arguments) if message.answers else set()
-                # An error may echo a guess, and a success makes an invented id a real one.
-                found = tokens(message.text)
-                seen |= found - asked if message.is_error else found | asked
-            if message.role == "user":
-                has_user = True
-                seen |= _as_spoken(message.text)
+                given.add(message)
+            has_user = has_user or message.role == "user"
         read = action.asked_at
         if has_user:
-            names = [name for name, value in named if not _is_among(value, seen)]
+            names = [name for name, value in named if not given.has(value)]
             detail = f"In {action.tool}, the value of {''.join(names[:1])} appears nowhere earlier."
             yield Breach(action.asked_at, detail) if names else None
 

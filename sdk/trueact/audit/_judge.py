@@ -49,7 +49,7 @@ _RULING: Schema = {
 
 
 class Judges:
-    """`budget` counts requests, but not the two retries that a failed one may get.
+    """`budget` counts every request, retries included.
 
     Submit from one thread. The budget then goes to traces in their order.
     """
@@ -68,6 +68,7 @@ class Judges:
         self.cached = 0  # Answers that cost no request.
         self._endpoint, self._budget, self._timeout = endpoint, budget, timeout
         self._cache = Cache(cache)
+        self._spending = threading.Lock()
         self._slots = threading.Semaphore(jobs)
         self._breaker = Breaker(cooldown=timeout, window=3, threshold=0.1)
 
@@ -115,18 +116,23 @@ class Judges:
         elif (answer := self._cache.get(question)) is not None:
             self.cached += 1
             return lambda: _verdicts(rules, trace, answer)
-        elif self.requests >= self._budget:
-            why = f"The budget of requests, {self._budget:,}, is spent."
         elif not self._breaker.allows():
             why = "The model was not asked, since its last three requests failed."
+        elif not self._spend():
+            why = f"The budget of requests, {self._budget:,}, is spent."
         else:
-            self.requests += 1
             return lambda: self._judge(rules, trace, question)
         return lambda: [_not_judged(rule, why) for rule in rules]
 
+    def _spend(self) -> bool:
+        with self._spending:
+            has_room = self.requests < self._budget
+            self.requests += has_room
+        return has_room
+
     def _judge(self, rules: list[Rule], trace: Trace, question: Question) -> list[Verdict]:
         try:
-            answer = question.ask(2048 + 150 * len(rules), self._timeout)
+            answer = question.ask(2048 + 150 * len(rules), self._timeout, self._spend)
         except (BadReply, NoAnswer) as error:
             self._breaker.record(isinstance(error, BadReply))  # A bad reply shows that it is up.
             return [_not_judged(rule, str(error)) for rule in rules]

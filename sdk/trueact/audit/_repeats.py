@@ -41,7 +41,8 @@ def repeated_writes(trace: Trace, actions: Sequence[Action], spec: Spec) -> Occa
             ):
                 yield None
             else:
-                detail = f"{action.tool} took effect again, after message {first.asked_at}."
+                earlier = trace.position(first.asked_at)
+                detail = f"{action.tool} took effect again, after message {earlier}."
                 yield Breach(action.asked_at, detail)
         things = _subjects(action) or {_ALL}
         if deed == "make":

@@ -84,9 +84,11 @@ class Rule(_Table):
     excludes: _Names = ()
     not_after: _Names = ()
     confirmed: StrictBool | _Pattern = False
-    from_: _Names = Field((), alias="from")
+    from_: _Names = Field(default=(), alias="from")
     to: _Names = ()
-    schema_: Annotated[dict[str, Any], AfterValidator(checkable_schema)] = Field({}, alias="schema")
+    schema_: Annotated[dict[str, Any], AfterValidator(checkable_schema)] = Field(
+        default={}, alias="schema"
+    )
     argument: _Names = ()
     must_match: _Pattern | None = None
     must_not_match: _Pattern | None = None
@@ -129,7 +131,7 @@ class Spec(_Table):
     reads: _Names = ()  # And those that do not.
     undoes: dict[_Text, _Names] = {}  # From a tool to the tools whose effects it undoes.
     off: _Names = ()  # Built-in checks to leave out.
-    rules: tuple[Rule, ...] = Field((), alias="rule", max_length=MAX_RULES)
+    rules: tuple[Rule, ...] = Field(default=(), alias="rule", max_length=MAX_RULES)
 
     @model_validator(mode="after")
     def _has_distinct_ids(self) -> Self:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trueact._errors import ConfigError
-from trueact.cli._model import ModelName, ModelUrl, chosen_endpoint
+from trueact.cli._model import ModelName, ModelTimeout, ModelUrl, chosen_endpoint
 from trueact.cli._terminal import say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ def audit(
     html: Annotated[Path | None, typer.Option(help="Write the full report to this file.")] = None,
     model: ModelName = None,
     model_url: ModelUrl = None,
+    model_timeout: ModelTimeout = 120,
     budget: Annotated[int, typer.Option(min=0, help="The most requests to the model.")] = 100,
     jobs: Annotated[int, typer.Option(min=1, max=64, help="Requests to send at once.")] = 4,
     max_findings: Annotated[
@@ -65,7 +66,7 @@ def audit(
             raise ConfigError("--write-baseline needs --baseline FILE, and takes no gate")
         if html:
             _check_output(html, [*files, spec, tools, baseline])
-        rules, known = load_spec(spec) if spec else Spec.model_validate({}), None
+        rules, known = load_spec(spec) if spec else Spec(), None
         if baseline:
             # Read even when it is to be replaced, so that no other kind of file ever is.
             is_new = write_baseline and not baseline.exists()
@@ -74,7 +75,9 @@ def audit(
         schemas = _schemas(tools) if tools else {}
         if endpoint and not any(rule.needs_judge for rule in rules.rules):
             say("The model is not asked: no rule of a --spec needs a judge.", error=True)
-        judge = Judges(endpoint, budget=budget, jobs=jobs).submit if endpoint else None
+        judge = None
+        if endpoint:
+            judge = Judges(endpoint, budget=budget, jobs=jobs, timeout=model_timeout).submit
         traces = read_traces(files, found.skip)
         for trace, verdicts in checked(traces, rules, schemas, ignore or (), judge, 4 * jobs):
             found.add(trace, verdicts)

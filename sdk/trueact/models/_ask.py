@@ -1,11 +1,12 @@
 """How Trueact's own tools ask a model. No hook sees the request, so chaos never touches it."""
 
 import http.client
+import itertools
 import json
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,10 +45,12 @@ def ask(
     schema: Schema | None = None,
     max_tokens: int = 1024,
     timeout: float = 120.0,
+    may_retry: Callable[[], bool] = lambda: True,
 ) -> Any:
     """The reply's text or, given a schema, its JSON. Raises `BadReply` or `NoAnswer`.
 
     It makes up to three attempts of `timeout` seconds, and starts none after that long in all.
+    `may_retry` is asked just before each request but the first, so it can charge a budget.
     """
     body: Json = {"messages": [*map(dict, messages)], "max_tokens": max_tokens}
     if schema is not None:
@@ -55,8 +58,14 @@ def ask(
         body["response_format"] = {"type": "json_schema", "json_schema": wanted}
     path, body = _CHAT.reroute("", body, endpoint.model)
     prompt = _CHAT.prompt(path, body)
+    sent = itertools.count()
+
+    def may_repeat(error: Exception) -> bool:
+        return not isinstance(error, NoAnswer)
 
     async def attempt(_: object) -> Any:
+        if next(sent) and not may_retry():
+            raise NoAnswer("The model gave no usable reply, and the budget allows no retry.")
         reply = _CHAT.read(_post(endpoint, path, body, timeout))
         if problem := find_problem(replace(reply, calls=(), has_other_content=False), prompt):
             raise bad_reply(problem)
@@ -65,7 +74,7 @@ def ask(
     guard = Guard(attempts=3, deadline=timeout)
     try:
         return drive(
-            persist(guard, endpoint.model, lambda _: False, attempt, lambda _: True, Blocking())
+            persist(guard, endpoint.model, lambda _: False, attempt, may_repeat, Blocking())
         )
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", None)

@@ -51,6 +51,7 @@ class LooseMessages(Importer):
     def __init__(self) -> None:
         self._dialogue = Dialogue()
         self._is_used = False
+        self._about: dict[str, Any] = {}
 
     def recognises(self, record: dict[str, Any]) -> bool:
         return is_message(record)
@@ -64,14 +65,37 @@ class LooseMessages(Importer):
         self._dialogue.skip()
 
     def finish(self) -> list[Trace]:
-        return [_trace(self._dialogue, {})] if self._is_used else []
+        return [_trace(self._dialogue, self._about)] if self._is_used else []
+
+
+class ClaudeLog(LooseMessages):
+    """Claude Code's transcript or stream: each block of a reply has a line, among other events."""
+
+    _reply_id: object = None
+
+    def recognises(self, record: dict[str, Any]) -> bool:
+        marks = ("sessionId", "session_id", "messageId", "leafUuid")
+        return "type" in record and any(mark in record for mark in marks)
+
+    def add(self, record: dict[str, Any]) -> tuple[()]:
+        if not is_message(message := record.get("message", {})):
+            self.skip()
+            return ()
+        previous, self._reply_id = self._reply_id, message.get("id")
+        self._dialogue.add(message, goes_on=previous is not None and previous == self._reply_id)
+        self._about["model"] = self._about.get("model") or message.get("model")
+        self._is_used = True
+        return ()
 
 
 def conversation(record: dict[str, Any]) -> Trace:
     written = record.get("messages", record.get("traj", _items(record) or None))
     if not isinstance(written, list):
         raise BadRecord("has no list of messages")
-    replies = [choice.get("message") for choice in objects(record.get("choices"))[:1]]
+    response = mapping(record.get("response")) or record
+    replies = [choice.get("message") for choice in objects(response.get("choices"))[:1]]
+    if response.get("role") == "assistant" and [response] != written[-1:]:
+        replies = [response]
     dialogue = Dialogue()
     for place, message in enumerate(written + replies):
         try:
@@ -98,6 +122,7 @@ def _trace(dialogue: Dialogue, record: dict[str, Any]) -> Trace:
     is_number = isinstance(reward, int | float) and abs(reward) < _MAX_REWARD
     return Trace(
         messages=tuple(dialogue.messages),
+        positions=tuple(dialogue.positions),
         id=_label(record.get("id")),
         prompt="\n\n".join(dict.fromkeys(filter(None, prompts))),
         tools=_tools(record.get("tools") or record.get("functions")),

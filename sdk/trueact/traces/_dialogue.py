@@ -22,6 +22,8 @@ _ITEMS = ("message", "reasoning", *_CALL_ITEMS, *_RESULT_ITEMS)
 _CALL_BLOCKS = ("tool_use", "mcp_tool_use")
 _RESULT_BLOCKS = ("tool_result", "mcp_tool_result")
 _THOUGHTS = ("thinking", "reasoning", "reasoning_text")
+# Bedrock's, Gemini's and the Vercel AI SDK's. To pass over them would be to report no calls.
+_FOREIGN_CALLS = {"toolUse", "functionCall", "toolCallId", "toolInvocation"}
 _BLANK = Message("system")  # Keeps the place of something that is not a message.
 
 
@@ -32,11 +34,13 @@ def is_message(value: object) -> bool:
 class Dialogue:
     def __init__(self) -> None:
         self.messages: list[Message] = []
+        self.positions: list[int] = []  # One item may hold several results.
         self._waiting: dict[str, deque[ToolCall]] = {}  # Some models reuse an id.
         self._latest: deque[ToolCall] = deque()  # For results that have no id.
         self._reply: list[Message] = []  # The items of a Responses reply that may go on.
 
-    def add(self, item: object) -> None:
+    def add(self, item: object, goes_on: bool = False) -> None:
+        """With `goes_on`, an assistant's message is the next piece of the same reply."""
         if not isinstance(item, dict):
             raise BadRecord("is not an object")
         role, kind = string(item.get("role")).lower(), string(item.get("type"))
@@ -48,14 +52,20 @@ class Dialogue:
             for result in objects(item.get("tool_messages")) or [item]:
                 self._result(result)
         elif role in _SPEAKERS:
-            self._speech(_SPEAKERS[role], item)
+            self._speech(_SPEAKERS[role], item, goes_on)
         elif kind and not role:  # Reasoning, or one of the provider's own tools.
             self.skip()
         else:
             raise BadRecord("has no role, or an unknown one")
+        self._number()
 
     def skip(self) -> None:
         (self._reply or self.messages).append(_BLANK)
+        self._number()
+
+    def _number(self) -> None:
+        new = len(self.messages) + len(self._reply) - len(self.positions)
+        self.positions += [self.positions[-1] + 1 if self.positions else 0] * new
 
     def end_reply(self) -> None:
         """Responses splits one reply into items. It is joined at the first one's place."""
@@ -65,7 +75,7 @@ class Dialogue:
             self.messages += [replace(items[0], text=text, calls=calls), *[_BLANK] * len(items[1:])]
             self._reply = []
 
-    def _speech(self, role: Role, item: dict[str, Any]) -> None:
+    def _speech(self, role: Role, item: dict[str, Any], goes_on: bool) -> None:
         content, listed = item.get("content"), item.get("tool_calls") or []
         if not isinstance(listed, list):
             raise BadRecord("has tool calls that are not a list")
@@ -73,9 +83,12 @@ class Dialogue:
         asked = [*listed, *(block for block in blocks if block.get("type") in _CALL_BLOCKS)]
         if not asked and item.get("function_call"):
             asked = [item["function_call"]]
+        if not asked and any(map(_FOREIGN_CALLS.intersection, blocks + objects(item.get("parts")))):
+            raise BadRecord("has a tool call in no format that Trueact reads")
         results = [block for block in blocks if block.get("type") in _RESULT_BLOCKS]
         text = text_of(content) or string(item.get("refusal"))
-        self.end_reply()
+        if not (goes_on and role == "assistant"):
+            self.end_reply()
         if role == "assistant":
             self._reply.append(Message(role, text, self._asked(asked)))
         for result in results:

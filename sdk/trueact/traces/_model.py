@@ -64,6 +64,11 @@ class Trace:
     outcome: Outcome | None = None
     error: str | None = None
     faults: tuple[str, ...] = ()
+    positions: tuple[int, ...] = ()  # Each message's index in the source, which may group them.
+
+    def position(self, place: int) -> int:
+        """The number by which a person finds `messages[place]` in the file."""
+        return self.positions[place] if self.positions else place
 
     @property
     def steps(self) -> list[Step]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trueact.traces._conversations import Conversations, LooseMessages, Tau2
+from trueact.traces._conversations import ClaudeLog, Conversations, LooseMessages, Tau2
 from trueact.traces._dialogue import is_message
 from trueact.traces._importer import BadRecord, Importer
 from trueact.traces._model import Trace
@@ -21,6 +21,7 @@ _IMPORTERS: tuple[Callable[[], Importer], ...] = (
     LooseMessages,
     Export,
     ChangeLog,
+    ClaudeLog,
 )
 _ENDINGS = (".json", ".jsonl", ".ndjson")
 

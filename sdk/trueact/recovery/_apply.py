@@ -7,10 +7,12 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from trueact import _clock, _failures
 from trueact._context import Dispatch, open_frame
+from trueact._errors import Refused
 from trueact._hooks.dispatch import Request, Response
 from trueact._invocation import Delivery
 from trueact._policy import Policy
@@ -20,8 +22,10 @@ from trueact._secrets import redacted_json, secrets_in
 from trueact._settings import is_observing
 from trueact._telemetry.logs import log
 from trueact._telemetry.spans import Scope
+from trueact.recovery._approval import require_approval
 from trueact.recovery._ending import Ending
 from trueact.recovery._rules import Rule, Situation
+from trueact.recovery._stand_in import cache_key, remember, stand_in
 
 MAX_RETRIES = 3
 MAX_WAIT = 300.0
@@ -42,6 +46,14 @@ _ADVICE = {
     "ask_user": "Ask the user how to go on.",
     "stop": "Do not call it again. " + _TELL,
 }
+# For the person who is asked: "May it ...?" To stop or to ask the user needs nobody's leave.
+_PLANS = {
+    "retry": "try again",
+    "fix_arguments": "change its arguments",
+    "call_first": "call {tool}",
+    "switch_tool": "use {tool}",
+    "use_cached": "use an earlier result",
+}
 
 
 @dataclass(slots=True)
@@ -51,6 +63,17 @@ class _Memory:
     failures: Counter[str] = field(default_factory=Counter)
     succeeded: set[str] = field(default_factory=set)
     stopped: dict[str, Rule] = field(default_factory=dict)
+
+    def stop(self, name: str, rule: Rule, ending: Ending) -> bool:
+        """Not if the model was told to repeat an earlier call of this tool, to settle it."""
+        run, tool = active_run(), ending.calls[-1].tool
+        failures = run._unrecovered().values() if run else ()
+        if run is None or any(
+            c.tool == tool and c.reference and c.effect != "absent" for c in failures
+        ):
+            return False
+        self.stopped[name] = rule
+        return True
 
 
 class LiveRules:
@@ -74,10 +97,15 @@ class LiveRules:
         if (rule := memory.stopped.get(name)) is not None:
             _note(rule, name, "applied")
             return Response(error=f"{name} was refused. Nothing was sent. {_ADVICE['stop']}")
-        retries = 0
+        is_cached = policy is not None and policy.kind == "read" and self._may_cache(name)
+        key = cache_key(request) if is_cached else None
+        retries, approved = 0, set()
         while True:
             state.calls.clear()
+            began = _clock.now()
             ending = Ending(await _try(once, runtime), list(state.calls), policy)
+            if key is not None:
+                remember(key, ending, began)
             if ending.worked:
                 memory.succeeded.add(name)
             if not ending.is_open_to_rules or not (rule := self._match(request, ending, memory)):
@@ -85,20 +113,35 @@ class LiveRules:
             if is_observing():
                 _note(rule, name, "observed")
                 return ending.delivery
-            if ending.may_have_written:
-                _note(rule, name, "overruled")
+            has_stopped = rule.action == "stop" and memory.stop(name, rule, ending)
+            is_safe_retry = rule.action == "retry" and ending.would_verify_a_repeat
+            if ending.may_have_written and not is_safe_retry:
+                _note(rule, name, "applied" if has_stopped else "overruled")
                 return _with_error(request, ending, _DOUBT)
-            if rule.changes:
-                rule = rule.model_copy(update={"action": "stop", "advice": ""})
+            if rule.id not in approved and (refusal := await _ask(rule, request, ending, runtime)):
+                memory.stop(name, rule, ending)
+                _note(rule, name, "not_approved")
+                return _with_error(request, ending, str(refusal))
+            approved.add(rule.id)
             if rule.action == "retry" and (wait := _wait(rule, ending, retries, runtime)) >= 0:
                 _note(rule, name, "applied")
                 await runtime.sleep(wait)
                 retries += 1
                 continue
-            if stops := rule.action == "stop" and not _is_owed_a_repeat(ending):
-                memory.stopped[name] = rule
-            _note(rule, name, "applied" if stops else "advised")
+            if (dated := await stand_in(rule, request, ending, key, runtime)) is not None:
+                _note(rule, name, "applied")
+                return Response(str(dated))
+            if rule.action == "stop" and not has_stopped:
+                _note(rule, name, "advised")
+                return _with_error(request, ending, _TELL)
+            _note(rule, name, "applied" if has_stopped else "advised")
             return _with_error(request, ending, _advice(rule, ending))
+
+    def _may_cache(self, tool: str) -> bool:
+        return any(
+            rule.action == "use_cached" and fnmatchcase(tool, rule.when.tool or "*")
+            for rule in self.rules
+        )
 
     def _memory(self) -> _Memory:
         if (run := active_run()) is None:
@@ -131,11 +174,23 @@ def _wait(rule: Rule, ending: Ending, retries: int, runtime: Runtime) -> float:
     return -1 if retries >= MAX_RETRIES or wait > MAX_WAIT or would_block else wait
 
 
-def _is_owed_a_repeat(ending: Ending) -> bool:
-    """Whether the model was told to repeat an earlier call of this tool, to settle it."""
-    run, tool = active_run(), ending.calls[-1].tool
-    failures = run._unrecovered().values() if run else ()
-    return any(c.tool == tool and c.reference and c.effect != "absent" for c in failures)
+async def _ask(rule: Rule, request: Request, ending: Ending, runtime: Runtime) -> Refused | None:
+    plan = _PLANS.get(rule.action, "").format(tool=rule.tool)
+    if not plan:
+        return None
+    secrets = _secrets(request, ending)
+    try:
+        await require_approval(
+            request.name, request.arguments, plan, rule.changes, runtime, secrets=secrets
+        )
+    except Refused as refusal:
+        return refusal
+    return None
+
+
+def _secrets(request: Request, ending: Ending) -> list[str]:
+    named = ending.policy.secrets if ending.policy else ()
+    return [s for k, v in request.arguments.items() for s in secrets_in({k: v}, k in named)]
 
 
 def _advice(rule: Rule, ending: Ending) -> str:
@@ -146,8 +201,7 @@ def _advice(rule: Rule, ending: Ending) -> str:
 
 
 def _with_error(request: Request, ending: Ending, advice: str) -> Response:
-    error, named = ending.delivery.error, ending.policy.secrets if ending.policy else ()
-    secrets = [s for k, v in request.arguments.items() for s in secrets_in({k: v}, k in named)]
+    error, secrets = ending.delivery.error, _secrets(request, ending)
     message = ending.message[: 4 * _MAX_MESSAGE]
     if error is not None:  # Its author did not write it for a model.
         message = _URL_SECRETS.sub(r"\1\2", message)

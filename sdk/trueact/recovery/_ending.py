@@ -20,6 +20,7 @@ from trueact.recovery._rules import Family
 
 # The service said no. Any other error may have come after the write.
 _REJECTIONS = ("auth_permission", "not_found", "invalid_input", "business_rule")
+_MAX_DEPTH = 20
 _ERROR_TEXT = re.compile(r"\s*\w{0,50}Error ?:")
 
 
@@ -50,9 +51,7 @@ class Ending:
         """Trueact's own answers and a framework's pauses are final, even inside another error."""
         if self.worked or not self.calls or self.calls[-1].outcome is None:
             return False
-        error = self.delivery.error
-        links = _failures.chain(error) if error is not None else ()
-        return not any(isinstance(link, TrueactError) or is_pause(link) for link in links)
+        return not _is_final(self.delivery.error)
 
     @cached_property
     def message(self) -> str:
@@ -71,6 +70,10 @@ class Ending:
         return classify(self.message if self.delivery.error is None else self.delivery.error)
 
     @property
+    def is_rejection(self) -> bool:
+        return self.family in _REJECTIONS
+
+    @property
     def may_have_written(self) -> bool:
         """Whether a second try, or another way, could double an effect."""
         *steps, own = self.calls
@@ -78,14 +81,31 @@ class Ending:
             return True
         if not self.is_write:
             return False
-        if own.outcome == "reported" and own.effect != "absent":
+        if own.effect != "absent" and (own.outcome == "reported" or own.reference):
             return True
-        policy, error = self.policy, self.delivery.error
-        if error is not None and _failures.is_ambiguous(error):
-            return policy is None  # Otherwise the protocol has proved it absent.
-        if policy and policy.postcondition and policy.settle is not None and active_run():
-            return False  # A repeat verifies first.
-        return self.family not in _REJECTIONS
+        run, error = active_run(), self.delivery.error
+        is_ambiguous = error is not None and _failures.is_ambiguous(error)
+        if self.policy is not None:
+            return not (is_ambiguous or self.is_rejection)  # The protocol settled the former.
+        earlier = (call for call in (run.calls if run else ()) if call._subject == own._subject)
+        return is_ambiguous or not self.is_rejection or any(c.effect == "unknown" for c in earlier)
+
+    @property
+    def would_verify_a_repeat(self) -> bool:
+        """Whether the very same call, made again, would be sent only once proven absent."""
+        policy, effects = self.policy, {call.effect for call in self.calls if call.reference}
+        can_check = policy and policy.postcondition and policy.settle is not None
+        return bool(can_check and active_run()) and effects == {"absent"}
+
+
+def _is_final(error: BaseException | None, depth: int = 0) -> bool:
+    """Not by `_failures.chain`, which leaves out Trueact's own errors."""
+    if error is None or depth > _MAX_DEPTH:
+        return False
+    if isinstance(error, TrueactError) or is_pause(error):
+        return True
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return any(_is_final(e, depth + 1) for e in (error.__cause__ or error.__context__, *members))
 
 
 def _reads_as_error(value: object) -> bool:

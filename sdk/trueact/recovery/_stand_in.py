@@ -1,0 +1,88 @@
+"""The `use_cached` and `switch_tool` of a rule: another result in place of a failed read's."""
+
+import functools
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from opentelemetry import trace
+
+from trueact import _clock, _names
+from trueact._context import dispatching
+from trueact._decorator import tool_of
+from trueact._enforce import Enforced
+from trueact._hooks.dispatch import Request
+from trueact._run import active_run
+from trueact._runtimes import EventLoop, Runtime
+from trueact._tool import Tool
+from trueact.recovery._ending import Ending
+from trueact.recovery._fallback import Dated, announce, key_for, last_good
+from trueact.recovery._rules import Rule
+
+_DEFAULT_MAX_AGE = 3600.0
+
+
+def cache_key(request: Request) -> str | None:
+    tool = tool_of(request.function)
+    function = tool.function if tool else request.function
+    receiver = getattr(request.function, "__self__", function)
+    arguments = {"target": request.target, "given": request.arguments}
+    # What a framework gives to someone else's tool, such as a user's login, cannot be seen.
+    return key_for(request.name, arguments, receiver, tool is None or bool(tool.injected))
+
+
+def remember(key: str | None, ending: Ending, began: float) -> None:
+    if ending.worked:
+        last_good.keep(key, ending.delivery.value, began)
+    elif not ending.is_open_to_rules or ending.is_rejection:
+        last_good.forget(key)  # Old data would undo a revocation or a deletion.
+
+
+async def stand_in(
+    rule: Rule, request: Request, ending: Ending, key: str | None, runtime: Runtime
+) -> Dated[Any] | None:
+    if not ending.is_read:
+        return None
+    max_age = rule.max_age or _DEFAULT_MAX_AGE
+    action: Literal["use_cached", "switch_tool"]
+    if rule.action == "use_cached":
+        action, dated = "use_cached", last_good.find(key, max_age)
+    elif rule.action == "switch_tool" and ending.family != "auth_permission":
+        action, dated = "switch_tool", await _from_another(rule.tool, request, runtime)
+    else:
+        return None
+    if dated is None or _clock.now() - dated.as_of.timestamp() > max_age:
+        return None
+    announce(dated, request.name, action, trace.INVALID_SPAN)  # The rule has an event of its own.
+    if (run := active_run()) is not None:
+        with run._lock:  # The notice now speaks of the stand-in, and not of a failure.
+            for place, call in enumerate(run._calls):
+                if call is ending.calls[-1]:
+                    run._calls[place] = replace(call, outcome="success", error=None)
+    return dated
+
+
+async def _from_another(name: str | None, request: Request, runtime: Runtime) -> Dated[Any] | None:
+    known = [pair for pair in _names.loaded_tools().items() if pair[0].label == name]
+    if len(known) != 1:
+        return None
+    [(tool, receiver)] = known
+    if receiver is not None or not _can_stand_in(tool, request, runtime):
+        return None
+    began = datetime.fromtimestamp(_clock.now(), UTC)
+    body = functools.partial(tool.function, **request.arguments)
+    delivery, state = await Enforced(tool, body, None, runtime).deliver(), dispatching.get()
+    if state is None or not Ending(delivery, state.calls, tool.policy).worked:
+        return None
+    dated = delivery.value if isinstance(delivery.value, Dated) else Dated(delivery.value, began)
+    return replace(dated, source=dated.source or tool.label)
+
+
+def _can_stand_in(tool: Tool, request: Request, runtime: Runtime) -> bool:
+    try:
+        tool.bind((), dict(request.arguments))
+    except TypeError:
+        return False
+    may_be_anothers = tool.is_closure and "<locals>" in tool.function.__qualname__
+    can_run = not tool.is_async or isinstance(runtime, EventLoop)
+    return tool.policy.kind == "read" and can_run and not (may_be_anothers or tool.injected)

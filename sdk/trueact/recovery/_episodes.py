@@ -29,7 +29,7 @@ class Episode:
     tool: str | None = None  # For `call_first` and `switch_tool`.
     arguments: tuple[str, ...] = ()  # Those that the next try changed.
     wait: float | None = None  # Seconds from the error to the next try, where spans say.
-    is_attempt: bool = False  # Retried inside the call, so the model never saw it.
+    is_attempt: bool = False  # Dealt with inside the call, so the model never saw it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +48,15 @@ class _Try:
 
     @property
     def is_write(self) -> bool:
-        """Unless it is known to be a read."""
-        if self.step and self.step.protection:
-            return "read" not in self.step.protection
+        """Unless a repeat is known to be harmless."""
+        if self.step and {*self.step.protection} - {"none"}:
+            return {"read", "idempotent"}.isdisjoint(self.step.protection)
         return deed(self.call.tool) != "read"
 
     @property
     def failed(self) -> bool:
+        if self.step and self.step.outcome == "silent":  # The agent saw no error.
+            return False
         return self.call.is_error or bool(self.step and self.step.error)
 
 
@@ -72,19 +74,23 @@ def episodes(trace: Trace) -> list[Episode]:
         attempts = [event for event in events if event["name"] == "trueact.attempt"]
         # A rule meets only the error that ends a call, so its attempts count as one failure.
         count = failures[tool, this.identity] + 1
+        last = str(attempts[-1].get("error", "")) if attempts else ""
         for attempt, following in pairwise(attempts):
             if label := str(attempt.get("error", "")):
                 met = Situation(tool, classify(label), label, this.is_write, count, worked)
-                end = None if this.failed else this.at
+                end = None if this.failed or last else this.at
                 cured = end is not None and following is attempts[-1]
                 places = (this.call.asked_at, this.at, this.at, end)
                 found.append(Episode(met, "retry", *places, cured, is_attempt=True))
+        if last and any(event.get("action") == "use_cached" for event in events):
+            met = Situation(tool, classify(last), last, this.is_write, count, worked)
+            found.append(Episode(met, "use_cached", this.call.asked_at, this.at, is_attempt=True))
+            continue
         if not this.failed:
             worked = worked if tool in worked else worked | {tool}
             continue
         failures[tool, this.identity] = count
-        label = str(attempts[-1].get("error", "")) if attempts else ""
-        label = label or (this.step and this.step.error) or ""
+        label = last or (this.step and this.step.error) or ""
         text = this.call.result if this.call.is_error and this.call.result else label
         family = classify(label)
         family = classify(text) if family in ("execution_failure", "invalid_input") else family

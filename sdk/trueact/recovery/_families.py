@@ -18,12 +18,12 @@ _BY_STATUS: dict[int, Family] = {
 }
 # A number is a status only where the words around it say so: a price may be 429.
 _STATUS = re.compile(
-    r"""(?:\b(?:https?(?:/[\d.]+)?|status(?:[ _]?code)?|(?:error[ _]|")code|responded[ ]with)
+    r"""(?:\b(?:https?(?:/[\d.]+)?|status(?:[ _]?code)?|error[ _]code|code(?=["'])|responded[ ]with)
           | (?:^|http[ ]|client[ ]|server[ ]|api[ ])error | [a-z](?:error|exception)(?=[ (]) | ^
         )["'\s:=(]{0,4}([45]\d\d)(?=$|[:,)}\]"'\n]|\.(?!\d)|[ ][-(])(?!,\d)
       | :[ ]([45]\d\d):[ ]
-      | \b([45]\d\d)[ ](?:client[ ]error|server[ ]error|PHRASES)""".replace(
-        "PHRASES", "|".join(re.escape(code.phrase) for code in HTTPStatus if code >= 400)
+      | \b(?=\d{3}[ ](?:client|server)[ ]error|PHRASES)([45]\d\d)""".replace(
+        "PHRASES", "|".join(re.escape(f"{c.value} {c.phrase}") for c in HTTPStatus if c >= 400)
     ),
     re.IGNORECASE | re.VERBOSE,
 )

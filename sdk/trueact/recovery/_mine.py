@@ -167,6 +167,8 @@ def _rule(when: Condition, taken: list[_Case], everyone: list[_Case]) -> Rule | 
 
 
 def _is_safe(action: Remedy, family: Family | None, is_write: bool) -> bool:
+    if action == "use_cached":  # No trace says how old is too old.
+        return False
     if action == "retry":
         return family in _PASSING and not is_write
     return not (is_write and family in _PASSING) or action in ("ask_user", "stop")

@@ -1,0 +1,121 @@
+"""Which family an error is put in."""
+
+import json
+import socket
+import urllib.request
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import pytest
+import requests
+
+from tests.support.model_server import ModelServer
+from trueact._failures import label
+from trueact.chaos._faults import KINDS, ServiceError
+from trueact.recovery._families import classify
+from trueact.traces._read import read_traces
+
+DATA = Path(__file__).parents[3] / "shared/data"
+TEXTS = {
+    "timeout": ["ReadTimeout", "Request timed out after 500 ms", "DEADLINE_EXCEEDED", "HTTP 504"],
+    "rate_limit": [
+        "ServiceError 429",
+        "Error code: 429 - {}",
+        '{"error": {"code": 429}}',
+        "HTTP 403: API rate limit exceeded",
+        "ThrottlingException",
+    ],
+    "auth_permission": ["403 Forbidden", "Invalid API key", "HTTP 403: delete is not allowed"],
+    "not_found": ["Error: order 503 not found", "Error: 429 not found", "No such customer: cus_1"],
+    "invalid_input": [
+        "Error: the amount does not add up, total price is 429, but paid 403",
+        "unexpected keyword argument 'timeout'",
+        "422 Client Error: for url: https://shop.example/timeout",
+        "ValueError: 500 is too large",
+        "name cannot be empty",
+    ],
+    "server_unavailable": [
+        "ServiceError 502",
+        "502 Bad Gateway",
+        "Service temporarily unavailable",
+    ],
+    "connection": ["ConnectionResetError", "ECONNREFUSED", "RemoteProtocolError"],
+    "execution_failure": [
+        "",
+        "exit status 1",
+        "Error calling tool 'sync': 500: it broke",
+        'Traceback (most recent call last):\n  get(timeout=3)\nKeyError: "total"',
+    ],
+    "business_rule": [
+        "Error: 429 is not enough to pay for this",
+        "HTTP 400: insufficient funds",
+        "Item 404 is out of stock",
+        "A shipped order cannot be cancelled",
+    ],
+}
+
+
+@pytest.mark.parametrize(("family", "text"), [(f, t) for f, texts in TEXTS.items() for t in texts])
+def test_text(family, text):
+    assert classify(text) == family
+
+
+@pytest.mark.parametrize("kind", [k for k in KINDS.values() if k.status], ids=lambda k: k.name)
+def test_an_injected_fault_keeps_its_family_as_an_exception_a_label_and_text(kind):
+    error = ServiceError(kind.status, {})
+    assert {classify(error), classify(label(error)), classify(str(error))} == {kind.name}
+
+
+@pytest.mark.parametrize(
+    "post",
+    [
+        lambda url: httpx.post(url, json={}).raise_for_status(),
+        lambda url: requests.post(url, json={}).raise_for_status(),
+        lambda url: urllib.request.urlopen(url, b"{}").close(),
+    ],
+    ids=["httpx", "requests", "urllib"],
+)
+def test_real_clients(post):
+    def family(url):
+        with pytest.raises((OSError, httpx.HTTPError)) as caught:
+            post(url + "/timeout")
+        getattr(caught.value, "close", lambda: None)()
+        wrapper = RuntimeError("the report failed")
+        wrapper.__cause__ = caught.value
+        assert classify(wrapper) == classify(caught.value)
+        return classify(wrapper)
+
+    answers = [(403, {}, b""), (403, {"Retry-After": "1"}, b""), (502, {}, b"")]
+    with ModelServer(answers) as server:
+        found = [family(server.url) for _ in answers]
+    assert found == ["auth_permission", "rate_limit", "server_unavailable"]
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert family(f"http://127.0.0.1:{deaf.getsockname()[1]}") == "connection"
+
+
+def test_a_telling_type_outranks_the_text_and_a_vague_one_does_not():
+    class Unprintable(Exception):
+        def __str__(self):
+            raise RuntimeError
+
+    assert classify(TimeoutError("order not found")) == "timeout"
+    assert classify(ValueError("order not found")) == "not_found"
+    assert classify(ValueError("seven")) == "invalid_input"
+    assert classify(Unprintable()) == "execution_failure"
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="the public traces are not in ../shared/data")
+def test_agreement_with_the_labels_of_public_traces():
+    pairs = Counter()
+    for name, truth in json.loads((DATA / "ground_truth.json").read_text()).items():
+        if errors := truth.get("locations", {}).get("tool_errors"):
+            traces = list(read_traces([DATA / name], pytest.fail))
+            pairs.update((kind, classify(traces[t].messages[m].text)) for t, m, kind in errors)
+    assert pairs == {
+        ("not_found", "not_found"): 33,
+        ("invalid_input", "invalid_input"): 36,
+        ("state_conflict", "business_rule"): 54,
+        ("invalid_input", "business_rule"): 4,  # A kind of payment that a change may not use.
+    }

@@ -1,0 +1,244 @@
+"""Mining rules from public traces, from scripted conversations and from chaos runs."""
+
+import contextlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import trueact
+from tests.support.model_server import ModelServer
+from trueact import Retry, verified
+from trueact.chaos import inject
+from trueact.cli import app
+from trueact.models._reply import Reply
+from trueact.recovery._episodes import episodes
+from trueact.recovery._file import load_rules
+from trueact.recovery._mine import mine, template
+from trueact.recovery._rules import Condition
+from trueact.traces._read import read_traces
+
+pytest_plugins = ["tests.support.telemetry"]
+
+DATA = Path(__file__).parents[3] / "shared/data"
+MISSING = ("get_order", {"id": "A1"}, "Error: order A1 not found")
+FOUND = ("get_order", {"id": "B2"}, "fine")
+BUSY = ("get_order", {"id": "B2"}, "Error: too many requests")
+CURED = [MISSING, FOUND]
+UNCURED = [MISSING, ("get_order", {"id": "C3"}, "Error: order C3 not found")]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def traces(*runs, rewards=None):
+    """Saved in runs.json. A run is a list of calls (tool, arguments, result) and user's words."""
+    records = []
+    for number, run in enumerate(runs):
+        messages = [{"role": "user", "content": "Help."}]
+        for at, turn in enumerate(run):
+            if isinstance(turn, str):
+                messages += [{"role": "assistant", "content": "Which?"}]
+                messages += [{"role": "user", "content": turn}]
+                continue
+            function = {"name": turn[0], "arguments": json.dumps(turn[1])}
+            call = {"id": f"c{at}", "type": "function", "function": function}
+            messages += [{"role": "assistant", "tool_calls": [call]}]
+            messages += [{"role": "tool", "tool_call_id": f"c{at}", "content": turn[2]}]
+        reward = rewards[number] if rewards else 0
+        records.append({"task_id": number, "trial": 0, "reward": reward, "traj": messages})
+    Path("runs.json").write_text(json.dumps(records))
+    return list(read_traces(["runs.json"], pytest.fail))
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, ["recovery", "mine", *map(str, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        ([BUSY, FOUND], ("retry", None, (), 3, 4, True)),
+        (CURED, ("fix_arguments", None, ("id",), 3, 4, True)),
+        ([*UNCURED, FOUND], ("fix_arguments", None, ("id",), 3, 6, False)),
+        ([MISSING, "B2", FOUND], ("ask_user", None, ("id",), 5, 6, True)),
+        ([MISSING, ("list_all", {}, "B2"), FOUND], ("call_first", "list_all", ("id",), 5, 6, True)),
+        ([MISSING, ("list_all", {}, "Z9"), FOUND], ("fix_arguments", None, ("id",), 5, 6, True)),
+        ([BUSY, ("get_order_copy", {}, "ok")], ("switch_tool", "get_order_copy", (), 3, 4, True)),
+        ([MISSING, ("get_weather", {}, "dry")], ("stop", None, (), None, None, False)),
+    ],
+)
+def test_what_the_agent_did_next(run, expected):
+    e = episodes(traces(run)[0])[0]
+    assert (e.asked_at, e.failed_at) == (1, 2)
+    assert (e.action, e.tool, e.arguments, e.next_at, e.reached_at, e.cured) == expected
+
+
+def test_a_write_to_another_record_is_no_cure():
+    refused = ("refund", {"order_id": "A", "cents": 1}, "Error: already refunded")
+    (trace,) = traces([refused, ("refund", {"order_id": "B", "cents": 1}, "done")])
+    assert [(e.action, e.reached_at) for e in episodes(trace)] == [("stop", None)]
+
+
+@pytest.mark.parametrize(
+    ("runs", "counts"),
+    [
+        ([CURED] * 3 + [UNCURED] * 2, [(3, 2)]),
+        ([CURED] * 3 + [UNCURED] * 3, []),
+        ([CURED] * 2, []),
+        ([CURED * 5], []),
+    ],
+)
+def test_a_rule_needs_three_runs_and_most_of_those_that_tried(runs, counts):
+    rules = mine(traces(*runs)).rules
+    assert [(r.evidence.for_.count, r.evidence.against.count) for r in rules] == counts
+
+
+def test_a_cure_whose_runs_fail_loses_to_an_action_whose_runs_pass():
+    runs = [CURED] * 5 + [[MISSING, "B2", FOUND]] * 3
+    assert [r.action for r in mine(traces(*runs)).rules] == ["fix_arguments"]
+    assert [r.action for r in mine(traces(*runs, rewards=[0] * 5 + [1] * 3)).rules] == ["ask_user"]
+
+
+def test_unless_comes_from_where_the_action_failed():
+    (rule,) = mine(traces(*[CURED] * 3, *[[("close_account", {}, "ok"), *UNCURED]] * 3)).rules
+    assert rule.unless == (Condition(after="close_account"),)
+    assert rule.evidence.against.places == tuple(f"runs.json:{run}:4" for run in (3, 4, 5))
+
+
+@pytest.mark.parametrize("cents", [1, 2])
+@pytest.mark.parametrize("tool", ["get_quote", "charge_card", "frobnicate"])
+def test_only_a_known_read_is_sent_again_after_a_timeout(tool, cents):
+    run = [(tool, {"cents": 1}, "Error: timed out"), (tool, {"cents": cents}, "done")]
+    assert len(mine(traces(*[run] * 3, rewards=[1] * 3)).rules) == (tool == "get_quote")
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("Error: Order #W123 of ann@shop.example is late", "order * of * is late"),
+        ("ValueError: customer ann lee is blocked", "customer * is blocked"),
+        ("No account for Maria Rossi at 'via roma', sorry", "no account for * at * sorry"),
+        ("bad key sk-abcDEF for https://u:pw@shop.example/a?b=c", "bad key * for"),
+        ("refused password: horse battery", "refused password:"),
+        ("sent bearer abcdef", "sent bearer"),
+        ('{"error": "ann"}', ""),
+    ],
+)
+def test_values_are_masked(message, expected):
+    assert template(message, {"who": ["ann lee"]}) == expected
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="the public traces are not in ../shared/data")
+def test_public_traces():
+    folders = [DATA / name for name in ("tau-bench", "tau2-bench", "openai-messages")]
+    found = json.loads(command(*folders, "--json", "--out", "rules.toml").stdout)
+    assert found["errors"] == 127
+    assert all({"when", "unless", "action", "evidence"} <= rule.keys() for rule in found["rules"])
+    rules = load_rules("rules.toml")
+    assert {(r.when.tool, r.action, r.tool) for r in rules} >= {
+        ("find_user_id_by_email", "switch_tool", "find_user_id_by_name_zip"),
+        ("update_reservation_flights", "call_first", "get_user_details"),
+        ("book_reservation", "call_first", "calculate"),
+        ("get_order_details", "ask_user", None),
+    }
+    met = {
+        f"{trace.source}:{trace.index}:{episode.failed_at}": episode
+        for trace in read_traces(folders, pytest.fail)
+        for episode in episodes(trace)
+    }
+    assert {e.cured for e in met.values() if e.action == "retry"} == {False}
+    for rule in rules:
+        assert rule.action != "retry"
+        assert not any(map(str.isdigit, rule.when.message))
+        assert all(rule.applies(met[place].situation) for place in rule.evidence.for_.places)
+
+
+@pytest.mark.parametrize("retried_by", ["trueact", "the agent"])
+def test_chaos_runs_give_retry_only_for_passing_faults_on_reads(retried_by, telemetry, monkeypatch):
+    monkeypatch.setattr("trueact._runtimes.Blocking.sleep", _no_wait)
+    retry = Retry(attempts=3 if retried_by == "trueact" else 1)
+
+    def tool(name, kind):
+        return verified(name=name, kind=kind, retry=retry)(lambda week: "ok")
+
+    tools = [tool(name, "read") for name in ("sales", "costs", "salaries")]
+    tools.append(tool("publish", "keyed"))
+    spec = (
+        "timeout:p=0.4,tool=sales;rate_limit:p=0.4,tool=costs;"
+        "auth_permission:p=0.4,tool=salaries;timeout:p=0.4,tool=publish"
+    )
+    for seed in range(20):
+        with inject(spec, seed=seed), trueact.run():
+            for each in tools:
+                for _ in range(3):
+                    with contextlib.suppress(Exception):
+                        each(f"week {seed}")
+                        break
+    spans = "\n".join(span.to_json(indent=None) for span in telemetry.spans())
+    assert "week" not in spans
+    Path("spans.jsonl").write_text(spans)
+    runs = list(read_traces(["spans.jsonl"], pytest.fail))
+    seen = [episode for run in runs for episode in episodes(run)]
+    assert {"salaries", "publish"} <= {e.situation.tool for e in seen if e.cured}
+    assert {e.is_attempt for e in seen if e.situation.tool == "sales" and e.cured} >= {
+        retried_by == "trueact"
+    }
+    rules = mine(runs).rules
+    assert {(r.when.tool, r.when.family, r.when.message, r.action) for r in rules} == {
+        ("sales", "timeout", None, "retry"),
+        ("costs", "rate_limit", None, "retry"),
+    }
+    for rule in rules:
+        situation = next(e.situation for e in seen if rule.applies(e.situation))
+        assert not rule.applies(replace(situation, is_write=True))
+        assert not rule.applies(replace(situation, failures=4))
+    Path("spans.jsonl").write_text(spans.replace("trueact.chaos", "other"))
+    assert mine(read_traces(["spans.jsonl"], pytest.fail)).rules == rules
+
+
+async def _no_wait(*_):
+    pass
+
+
+def test_an_edited_file_is_kept_unless_forced():
+    traces(*[CURED] * 3)
+    assert [command("runs.json").exit_code for _ in range(2)] == [0, 0]
+    path = Path("rules.toml")
+    path.write_text(edited := path.read_text().replace("Correct", "Check"))
+    refused = command("runs.json")
+    assert (refused.exit_code, path.read_text()) == (2, edited)
+    assert "--force" in refused.stderr
+    assert command("runs.json", "--force").exit_code == 0
+    assert "Correct id" in load_rules(path)[0].advice
+
+
+@pytest.mark.parametrize(
+    "arguments", [["none.json"], ["runs.json", "--out", "a/b"], ["runs.json", "--model", "m"]]
+)
+def test_bad_input_exits_with_2_and_one_line(arguments):
+    traces(CURED)
+    result = command(*arguments)
+    assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "advice"),
+    [
+        (Reply("Check the\nid."), "Check the id."),
+        (Reply("ab " * 200), None),
+        ((401, {}, b""), None),
+    ],
+)
+def test_a_scripted_model_changes_only_the_advice(answer, advice):
+    (plain,) = mine(traces(*[CURED] * 3)).rules
+    with ModelServer(answer) as server:
+        result = command("runs.json", "--model", "m", "--model-url", f"{server.url}/v1")
+    assert result.exit_code == 0
+    assert load_rules("rules.toml") == [plain.model_copy(update={"advice": advice or plain.advice})]
+    assert "not found" in repr(server.requests)
+    assert "A1" not in repr(server.requests)

@@ -69,6 +69,17 @@ BLOCKS = [
     },
     DONE,
 ]
+LANGCHAIN = [
+    {"type": "human", "content": "Both."},
+    {
+        "type": "ai",
+        "content": "Buying.",
+        "tool_calls": [{"id": name, "name": "buy", "args": a} for name, a in ASKED],
+    },
+    {"type": "tool", "tool_call_id": "a", "content": "bought"},
+    {"type": "tool", "tool_call_id": "b", "content": "sold out", "status": "error"},
+    {"type": "ai", "data": {"content": "Tea only."}},
+]
 SIMULATION = {
     "task_id": "1",
     "reward_info": {"reward": 1.0},
@@ -128,6 +139,13 @@ FORMATS = {
         "prompt tools",
     ),
     "anthropic with its response": ([{"messages": BLOCKS[:-1], "response": DONE}], 1, ""),
+    "request and response": (
+        [{"request": {"messages": CHAT[:-1]}, "response": {"choices": [{"message": DONE}]}}],
+        2,
+        "prompt",
+    ),
+    "batch": ([{"custom_id": "1", "body": {"messages": CHAT}}], 2, "prompt"),
+    "langchain": ([{"messages": LANGCHAIN}], 1, ""),
     "claude code": (
         [
             {"type": "file-history-snapshot", "messageId": "u"},

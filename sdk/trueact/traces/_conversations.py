@@ -17,10 +17,11 @@ class Conversations(Importer):
     bad_records_count = True
 
     def recognises(self, record: dict[str, Any]) -> bool:
+        record = _unwrapped(record)
         return "messages" in record or "traj" in record or any(map(is_message, _items(record)))
 
     def add(self, record: dict[str, Any]) -> Iterator[Trace]:
-        yield conversation(record)
+        yield conversation(_unwrapped(record))
 
 
 class Tau2(Importer):
@@ -103,6 +104,14 @@ def conversation(record: dict[str, Any]) -> Trace:
         except BadRecord as problem:
             raise BadRecord(f"has a message, at index {place}, that {problem}") from None
     return _trace(dialogue, record)
+
+
+def _unwrapped(record: dict[str, Any]) -> dict[str, Any]:
+    """A log or a batch file may keep the request one level down."""
+    for key in ("request", "body", "params"):
+        if "messages" not in record and "messages" in mapping(record.get(key)):
+            return record | mapping(record[key])
+    return record
 
 
 def _items(record: dict[str, Any]) -> list[Any]:

@@ -16,6 +16,7 @@ _SPEAKERS: dict[str, Role] = {
     "user": "user",
     "assistant": "assistant",
 }
+_LANGCHAIN_ROLES = {"system": "system", "human": "user", "ai": "assistant", "tool": "tool"}
 _CALL_ITEMS = ("function_call", "custom_tool_call")
 _RESULT_ITEMS = ("function_call_output", "custom_tool_call_output")
 _ITEMS = ("message", "reasoning", *_CALL_ITEMS, *_RESULT_ITEMS)
@@ -44,6 +45,8 @@ class Dialogue:
         if not isinstance(item, dict):
             raise BadRecord("is not an object")
         role, kind = string(item.get("role")).lower(), string(item.get("type"))
+        if not role and kind in _LANGCHAIN_ROLES:
+            role, item = _LANGCHAIN_ROLES[kind], mapping(item.get("data")) or item
         if kind in _CALL_ITEMS or (kind == "mcp_call" and not role):
             self._reply.append(Message("assistant", calls=self._asked([item])))
             if kind == "mcp_call":  # The provider ran it.
@@ -53,7 +56,7 @@ class Dialogue:
                 self._result(result)
         elif role in _SPEAKERS:
             self._speech(_SPEAKERS[role], item, goes_on)
-        elif kind and not role:  # Reasoning, or one of the provider's own tools.
+        elif kind and not role and "lc" not in item:  # Reasoning, or a provider's own tool.
             self.skip()
         else:
             raise BadRecord("has no role, or an unknown one")

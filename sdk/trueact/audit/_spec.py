@@ -1,11 +1,7 @@
 """The spec: a TOML file of rules. docs/specs.md describes each field."""
 
-import codecs
 import functools
-import json
 import os
-import re
-import tomllib
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
@@ -23,11 +19,11 @@ from pydantic import (
 )
 
 from trueact._errors import ConfigError, suggest
+from trueact._toml import dump_toml, load_toml, which_rule
 from trueact.audit._checkable import checkable_pattern, checkable_schema
 from trueact.audit._findings import Kind
 
 FORMAT = 1
-MAX_BYTES = 1_000_000
 MAX_RULES = 1000
 
 _Text = Annotated[str, Field(min_length=1)]
@@ -150,32 +146,7 @@ def is_among(tool: str, globs: tuple[str, ...]) -> bool:
 
 def load_spec(path: str | os.PathLike[str]) -> Spec:
     """Raises `ConfigError`, with one line that names the file and the rule."""
-    try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise ValueError(f"is over the limit of {MAX_BYTES:,} bytes")
-        table = tomllib.loads(_decoded(content))
-        if (version := table.pop("format", None)) is None:
-            raise ValueError(f"is not a spec: it must begin with `format = {FORMAT}`")
-        if type(version) is not int or version != FORMAT:
-            raise ValueError(f"has format {version!r:.20}, and this version reads format {FORMAT}")
-        spec = Spec.model_validate(table, by_name=False)
-        _check_off(spec.off)
-        return spec
-    except OSError as error:
-        problem = f"cannot be read: {error.strerror}"
-    except UnicodeError:
-        problem = "is not UTF-8 or UTF-16 text"
-    except RecursionError:
-        problem = "is nested too deeply"
-    except tomllib.TOMLDecodeError as error:
-        problem = f"is not TOML: {error}"
-    except ValidationError as error:
-        problem = _explained(error, table)
-    except ValueError as error:
-        problem = str(error)
-    raise ConfigError(f"{os.fspath(path)}: {problem}")
+    return load_toml(path, "spec", FORMAT, _spec, _explained)
 
 
 def parse_rule(table: object) -> Rule:
@@ -187,10 +158,13 @@ def parse_rule(table: object) -> Rule:
 
 
 def dump_spec(spec: Spec) -> str:
-    table = spec.table()
-    rules = table.pop("rule", ())
-    blocks = [_pairs({"format": FORMAT, **table}), *(["[[rule]]", *_pairs(rule)] for rule in rules)]
-    return "\n\n".join(map("\n".join, blocks)) + "\n"
+    return dump_toml({"format": FORMAT, **spec.table()})
+
+
+def _spec(table: dict[str, Any]) -> Spec:
+    spec = Spec.model_validate(table, by_name=False)
+    _check_off(spec.off)
+    return spec
 
 
 def _check_off(names: tuple[str, ...]) -> None:
@@ -206,14 +180,6 @@ def _as_list(given: object) -> object:
     return given if isinstance(given, list | tuple) else [given]
 
 
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(0), "utf-8-sig")
-    return re.sub(r"\r\n?", "\n", content.decode(encoding))
-
-
 def _explained(error: ValidationError, table: Mapping[str, Any]) -> str:
     # A misspelt key also shows up as a missing one, and of a union's errors ours says most.
     order = {"extra_forbidden": 0, "value_error": 1}
@@ -221,10 +187,7 @@ def _explained(error: ValidationError, table: Mapping[str, Any]) -> str:
     place, where = first["loc"], ""
     model: type[_Table] = Spec
     if len(place) > 1 and place[0] in ("rule", "rules"):
-        number = int(place[1])
-        rule = table[str(place[0])][number]
-        name = rule.get("id") if isinstance(rule, dict) else None
-        where = f"rule {name!r:.102}: " if isinstance(name, str) else f"rule {number + 1}: "
+        where = which_rule(table[str(place[0])], int(place[1]))
         place, model = place[2:], Rule
     key = str(place[0]) if place else ""
     match first["type"]:
@@ -243,26 +206,3 @@ def _explained(error: ValidationError, table: Mapping[str, Any]) -> str:
         case "too_long":
             return f"has over the limit of {MAX_RULES:,} rules"
     return where + (f"{key}: " if key else "") + first["msg"].removeprefix("Value error, ")
-
-
-def _pairs(table: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key if re.fullmatch('[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
-        for key, value in table.items()
-    ]
-
-
-def _toml(value: object) -> str:
-    match value:
-        case str() if "\\" in value and "'" not in value and value.isprintable():
-            return f"'{value}'"  # Patterns read best with no escapes.
-        case str():
-            text = json.dumps(re.sub("[\ud800-\udfff]", "\ufffd", value), ensure_ascii=False)
-            return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
-        case tuple() if len(value) == 1:
-            return _toml(value[0])
-        case list() | tuple():
-            return f"[{', '.join(map(_toml, value))}]"
-        case dict():
-            return f"{{ {', '.join(_pairs(value))} }}"
-    return repr(value).lower()

@@ -415,3 +415,31 @@ def test_a_pause_passes_through(rules, run):
     with pytest.raises(GraphInterrupt):
         call(charging(bank))
     assert len(bank.requests) == 1
+
+
+def test_langgraph_asks_through_an_interrupt(rules):
+    from langchain_core.messages import AIMessage
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode
+    from langgraph.types import Command
+
+    bank = Bank(Http(503), Http(503))
+    trueact.instrument(rules=rules({**RETRY, "changes": ["cost"]}), policies={"*": READ})
+    graph = StateGraph(MessagesState)
+    graph.add_node("t", ToolNode([charging(bank)]))
+    graph.add_edge(START, "t")
+    graph = graph.compile(checkpointer=InMemorySaver())
+    config = {"configurable": {"thread_id": "1"}}
+    out = graph.invoke(
+        {
+            "messages": [
+                AIMessage("", tool_calls=[{"name": "charge", "args": {"order": "a"}, "id": "x"}])
+            ]
+        },
+        config,
+    )
+    question = out["__interrupt__"][0].value
+    assert len(bank.requests) == 1
+    out = graph.invoke(Command(resume=question["yes"]), config)
+    assert out["messages"][-1].content == "receipt-3"

@@ -44,22 +44,45 @@ def run_trials(
 ) -> list[Trial]:
     """The clean trials, then each spec's. Only the first if they all fail, unless `keep_going`."""
     _plan.check_limits(seeds, command.timeout)
+    return run_plans(
+        command,
+        [_plan.with_seeds([None], seeds), _plan.with_seeds(specs, seeds)],
+        jobs=jobs,
+        restart=restart,
+        keep_going=keep_going,
+        on_resume=on_resume,
+        on_trial=on_trial,
+    )
+
+
+def run_plans(
+    command: Command,
+    plans: Sequence[Sequence[tuple[str | None, int]]],
+    *,
+    jobs: int = 1,
+    restart: bool = False,
+    keep_going: bool = False,
+    on_resume: Callable[[int], None] = lambda count: None,
+    on_trial: Callable[[Trial], None] = lambda trial: None,
+) -> list[Trial]:
+    """A trial for each spec and seed, in order. One plan ends before the next begins."""
     if sys.platform == "win32":
         raise ConfigError("On Windows, use WSL, or trueact.campaign.run() on a function.")
     if mode := os.environ.get("TRUEACT_MODE"):  # It changes every result.
         command = replace(command, variables={"TRUEACT_MODE": mode, **command.variables})
-    clean, faulty = _plan.with_seeds([None], seeds), _plan.with_seeds(specs, seeds)
+    planned = [each for plan in plans for each in plan]
+    specs = {spec for spec, _ in planned if spec}
     identity = [*command.words], os.getcwd(), sorted(specs), sorted(command.variables.items())
     with open_journal(*identity, float(command.timeout)) as journal:
         code = _code(command.words)
         done = {} if restart else {(trial.fault, trial.seed): trial for trial in journal.read(code)}
-        done = {each: done[each] for each in clean + faulty if each in done}
+        done = {each: done[each] for each in planned if each in done}
         if done:
             on_resume(len(done))
         else:
             journal.begin(code)
         trials: list[Trial] = []
-        for plan in (clean, faulty):
+        for plan in plans:
             with _workers(jobs) as (pool, lifeline):
                 waiting = [each for each in plan if each not in done]
                 futures = [pool.submit(_try, command, journal, lifeline, *w) for w in waiting]

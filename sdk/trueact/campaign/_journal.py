@@ -49,15 +49,19 @@ class Journal:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def own_folder(*names: str) -> Path:
+    _ROOT.mkdir(mode=0o700, exist_ok=True)
+    if not (_ROOT / ".gitignore").exists():
+        (_ROOT / ".gitignore").write_text("*\n")
+    (folder := _ROOT.joinpath(*names)).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 @contextlib.contextmanager
 def open_journal(*identity: object) -> Iterator[Journal]:
     import fcntl
 
-    folder = _ROOT / "campaigns" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
-    _ROOT.mkdir(mode=0o700, exist_ok=True)
-    if not (_ROOT / ".gitignore").exists():
-        (_ROOT / ".gitignore").write_text("*\n")
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = own_folder("campaigns", hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12])
     with (folder / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

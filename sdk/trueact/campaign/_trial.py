@@ -13,6 +13,7 @@ class Trial:
     outcome: Outcome  # "success" if, and only if, the task came out right.
     fired: tuple[str, ...] = ()
     steps: tuple[Step, ...] = ()
+    recoveries: tuple[tuple[str, str], ...] = ()  # Each one's action, and how it was taken.
     seconds: float = 0.0
     ending: str = ""  # A few fixed words, such as "exit status 1" or "time limit".
     replay: str = ""

@@ -1,6 +1,8 @@
 """How a trial came out, from how it ended and what it left in its folder."""
 
-from collections.abc import Sequence
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -29,6 +31,7 @@ def judge(
         outcome="aborted",
         fired=fired,
         steps=tuple(steps),
+        recoveries=tuple(_recoveries(spans)),
         seconds=seconds,
         ending=ending,
     )
@@ -68,6 +71,17 @@ def _hides_a_loss(trace: Trace) -> bool:
         and (step.effect == "absent" or "no_op" in step.faults)
         for step in trace.steps
     )
+
+
+def _recoveries(spans: Path) -> Iterator[tuple[str, str]]:
+    """A rule's event is on the run's span, which is no step. A read's own fallback has no rule."""
+    for line in spans.read_bytes().splitlines() if spans.exists() else ():
+        with contextlib.suppress(ValueError, LookupError):
+            for event in json.loads(line)["events"] if b"trueact.recovery" in line else ():
+                if event["name"] == "trueact.recovery":
+                    fields = event["attributes"]
+                    how = fields.get("how", "applied") if "rule" in fields else "fallback"
+                    yield fields["action"], how
 
 
 def _notes(path: Path) -> tuple[str, ...]:

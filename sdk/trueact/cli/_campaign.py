@@ -61,10 +61,7 @@ def campaign(
 
     with _exiting():
         specs, limit = _plan.choose_specs(fault or (), suite), _rate(max_silent)
-        if jobs < 1:
-            raise ConfigError("--jobs must be a whole number from 1.")
-        if flag := _flag_that_skips_hooks(command):
-            raise ConfigError(f"Python's -{flag} would skip Trueact's hooks. Drop it.")
+        _check_runnable(command, jobs)
         if before and not html:
             raise ConfigError("--before is for the report, so it needs --html.")
         earlier = _read_before(before) if before else None
@@ -95,8 +92,15 @@ def campaign(
         _apply_gates(result, limit)
 
 
+def _check_runnable(command: list[str], jobs: int) -> None:
+    if jobs < 1:
+        raise ConfigError("--jobs must be a whole number from 1.")
+    if flag := _flag_that_skips_hooks(command):
+        raise ConfigError(f"Python's -{flag} would skip Trueact's hooks. Drop it.")
+
+
 @contextlib.contextmanager
-def _exiting() -> Iterator[None]:
+def _exiting(advice: str = "Run the same command again to resume.") -> Iterator[None]:
     def interrupt(number: int, _: object) -> None:
         raise KeyboardInterrupt(number)
 
@@ -107,7 +111,7 @@ def _exiting() -> Iterator[None]:
         say(f"Error: {error}", error=True)
         raise typer.Exit(2) from None
     except KeyboardInterrupt as stop:
-        say("Interrupted. Run the same command again to resume.", error=True)
+        say(f"Interrupted. {advice}", error=True)
         raise typer.Exit(128 + (stop.args[0] if stop.args else signal.SIGINT)) from None
     finally:
         signal.signal(signal.SIGTERM, earlier)

@@ -9,10 +9,12 @@ from trueact._errors import ConfigError, TrueactError
 from trueact.cli._diagnose import traces_in
 from trueact.cli._model import ModelName, ModelTimeout, ModelUrl, chosen_endpoint
 from trueact.cli._recovery_export import export
+from trueact.cli._recovery_test import prove
 from trueact.cli._terminal import say, say_json, say_table
 
 app = typer.Typer(no_args_is_help=True, help="Learn, test and export rules for tools' errors.")
 app.command()(export)
+app.command("test")(prove)
 
 
 @app.command()

@@ -1,16 +1,14 @@
 """Asking a person about a recovery, with a tool confirmation.
 
-A call has one confirmation, whatever it was for. So each request of ours carries the id of its
-question, the earlier answers, and any confirmation that the tool had got for itself.
+ADK asks once for each call, and does not say on resume what it asked. The session's events do.
 """
 
 from typing import Any
 
-from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.adk.tools.tool_context import ToolContext
 from google.adk.workflow._errors import NodeInterruptedError
 
-_KEY = "trueact"
+_KEY = "trueact_question"
 
 
 class Paused(NodeInterruptedError):
@@ -23,18 +21,15 @@ class Paused(NodeInterruptedError):
 
 class Approval:
     def __init__(self, context: ToolContext) -> None:
-        self._context = context
-        self._answers: dict[str, bool] = {}
-        if (given := context.tool_confirmation) is not None and (asked := self._last_request()):
-            self._answers = {**asked["answers"], asked["id"]: given.confirmed is True}
-            context.tool_confirmation = asked["own"] and ToolConfirmation(**asked["own"])
+        self._context, self._given = context, context.tool_confirmation
+        self._asked = None if self._given is None else self._last_request()
+        if self._asked is not None:
+            context.tool_confirmation = None  # The tool must not take it for its own.
 
     def ask(self, question: str, id: str) -> bool | None:
-        if id in self._answers or not self._context.function_call_id:
-            return self._answers.get(id)
-        own = self._context.tool_confirmation
-        asked = {"id": id, "answers": self._answers, "own": own and own.model_dump(mode="json")}
-        self._context.request_confirmation(hint=question, payload={_KEY: asked})
+        if self._given is not None:
+            return self._given.confirmed is True if id == self._asked else None
+        self._context.request_confirmation(hint=question, payload={_KEY: id})
         self._context.actions.skip_summarization = True
         raise Paused({"error": f"Waiting for a person's answer: {question}"})
 

@@ -17,8 +17,9 @@ class Approval:
         self.ctx = ctx  # For the tool, which must not take our approval for its own.
         self._key = f"trueact_asked:{ctx.tool_call_id}"
         self._approved: list[str] = []
+        self._has_asked = False
         response = self._response() if ctx.tool_call_approved else None
-        if response is not None and (asked := (response.metadata or {}).pop(self._key, None)):
+        if response is not None and (asked := (response.metadata or {}).get(self._key)):
             self._approved = asked["ids"]
             self.ctx = replace(ctx, tool_call_approved=asked["own"])
 
@@ -29,7 +30,13 @@ class Approval:
             return None
         asked = {"ids": [*self._approved, id], "own": self.ctx.tool_call_approved}
         response.metadata = {**(response.metadata or {}), self._key: asked}
+        self._has_asked = True
         raise ApprovalRequired({"question": question})
+
+    def paused(self) -> None:
+        """If it was the tool that asked, the next approval is the tool's."""
+        if not self._has_asked and (response := self._response()) and response.metadata:
+            response.metadata.pop(self._key, None)
 
     def _can_defer(self) -> bool:
         agent, capabilities = self.ctx.agent, self.ctx.capabilities.values()

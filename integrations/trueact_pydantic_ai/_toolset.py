@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic_ai import RunContext, ToolReturn
+from pydantic_ai import ApprovalRequired, RunContext, ToolReturn
 from pydantic_ai._function_schema import FunctionSchema
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
@@ -36,9 +36,13 @@ class ProtectedToolset(WrapperToolset[Any]):
             target=f"mcp:{server.name}" if server else None,
             ask=approval.ask,
         )
-        response = await dispatch_async(
-            request, lambda given: self.wrapped.call_tool(name, given, ctx, tool), self.options
-        )
+        try:
+            response = await dispatch_async(
+                request, lambda given: self.wrapped.call_tool(name, given, ctx, tool), self.options
+            )
+        except ApprovalRequired:
+            approval.paused()
+            raise
         if response.error is not None:
             raise ToolFailed(response.error)  # Unlike `ModelRetry`, it cannot end the run.
         return _as_repeat(response.value) if response.is_repeat else response.value

@@ -40,7 +40,7 @@ async def require_approval(
         f" That changes {changed}."
     )
     dispatch, cause = dispatching.get(), None
-    answer = None
+    answer: object = None
     if dispatch is not None and dispatch.is_open and dispatch.ask is not None:
         answer = dispatch.ask(question, digest(question)[:16])
     reason = "it was not approved"

@@ -1,7 +1,6 @@
 """A read that keeps failing gives another function's result, or its own last good one."""
 
 import contextlib
-import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -231,17 +230,19 @@ class Standby:
 
     def _find_key(self) -> str | None:
         tool, receiver = self._tool, self._arguments.receiver
-        parameters = tool.signature.parameters
+        defaults = {name: each.default for name, each in tool.signature.parameters.items()}
         given = {
             name: value
             for name, value in self._arguments.values.items()
             if name not in tool.injected
             and (receiver is None or value is not receiver)
-            and value is not getattr(parameters.get(name), "default", inspect.Parameter.empty)
+            # A default that is not data, such as a client, belongs to the function.
+            and (value is not defaults.get(name) or encode_or_none(value) is not None)
         }
         if receiver is None and (tool.is_closure or getattr(tool.function, "trueact_id", None)):
             receiver = tool.function
-        key = key_for(tool.name, given, receiver, is_personal=bool(tool.injected))
+        # Someone else's tool takes any name, and what a framework gives it cannot be seen.
+        key = key_for(tool.name, given, receiver, bool(tool.injected) or tool.takes_any_name)
         if key is None:
             log_once(
                 "trueact.result_not_kept",

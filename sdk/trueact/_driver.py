@@ -4,7 +4,7 @@ import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from trueact import _clock
 from trueact._commands import (
@@ -24,8 +24,6 @@ from trueact._protocol import Machine
 from trueact._record import Reply
 from trueact._runtimes import Blocking, Runtime, drive, on_thread
 from trueact.ledger._interface import Ledger
-
-_T = TypeVar("_T")
 
 # Not the shared generator, whose sequence an application may have seeded.
 _jitter = random.SystemRandom().random
@@ -74,10 +72,10 @@ class Driver:
         while True:
             match command:
                 case Read() | Latest():
-                    command = await self._ask(runtime, self._read_on, flow, command)
+                    command = await self._read(runtime, flow, command)
                     continue
                 case Write():
-                    value = await self._ask(runtime, self._apply, command)
+                    value = await self._write(runtime, command)
                 case _Finished():
                     heartbeat.drop(self._owner)
                     return command.value
@@ -98,10 +96,12 @@ class Driver:
         except StopIteration as finished:
             return _Finished(finished.value)
 
-    async def _ask(self, runtime: Runtime, job: Callable[..., _T], *arguments: object) -> _T:
+    async def _read(
+        self, runtime: Runtime, flow: Flow[Any], command: Read | Latest
+    ) -> Command | _Finished:
         ledger = self._ledger = self._ledger or self._find_ledger()
-        operation = functools.partial(job, ledger, *arguments)
-        return await runtime.ask(operation) if ledger.blocking else operation()
+        read = functools.partial(self._read_on, ledger, flow, command)
+        return await runtime.ask(read) if ledger.blocking else read()
 
     def _read_on(
         self, ledger: Ledger, flow: Flow[Any], command: Command | _Finished
@@ -112,24 +112,38 @@ class Driver:
         its caller may have been cancelled meanwhile.
         """
         while isinstance(command, (Read, Latest)):
-            command = self._step(flow, self._apply(ledger, command))
+            command = self._step(flow, _look_up(ledger, command))
         return command
 
-    def _apply(self, ledger: Ledger, command: Read | Latest | Write) -> Reply | LedgerError:
-        try:
-            if isinstance(command, Read):
-                return ledger.read(command.call_id)
-            if isinstance(command, Latest):
-                return ledger.latest(command.lane, command.other_than)
-            record = command.record
+    async def _write(self, runtime: Runtime, command: Write) -> Reply | LedgerError:
+        ledger = self._ledger = self._ledger or self._find_ledger()
+        record, durable, unless_held = command.record, command.durable, command.unless_held
+
+        def stop_renewing() -> None:
             if record.owner != self._owner:
                 heartbeat.drop(self._owner)
-            reply = ledger.write(record, durable=command.durable, unless_held=command.unless_held)
+
+        def write() -> Reply:
+            stop_renewing()
+            return ledger.write(record, durable=durable, unless_held=unless_held)
+
+        def finish(rest: Callable[[], Reply] = write) -> Reply | LedgerError:
+            try:
+                reply = rest()
+            except LedgerError as error:
+                return error
             if reply.stored and record.owner == self._owner:
                 heartbeat.keep(ledger, record)
             return reply
-        except LedgerError as error:
-            return error
+
+        def begin() -> Callable[[], Reply | LedgerError]:
+            stop_renewing()
+            rest = ledger.begin_write(record, durable=durable, unless_held=unless_held)
+            return lambda: finish(rest)
+
+        if ledger.shares_commits:
+            return await runtime.ask_in_company(finish, begin)
+        return await runtime.ask(finish) if ledger.blocking else finish()
 
     def _finish_alone(self, flow: Flow[Any]) -> None:
         try:
@@ -142,3 +156,12 @@ class Driver:
             drive(self._run(self.machine.abandon(), Blocking()))
         finally:
             heartbeat.drop(self._owner)
+
+
+def _look_up(ledger: Ledger, command: Read | Latest) -> Reply | LedgerError:
+    try:
+        if isinstance(command, Read):
+            return ledger.read(command.call_id)
+        return ledger.latest(command.lane, command.other_than)
+    except LedgerError as error:
+        return error

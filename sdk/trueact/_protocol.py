@@ -114,6 +114,7 @@ class Machine:
         self._follower: Record | None = None
         self._conflict: Record | None = None  # What was taken over, if it was in conflict.
         self._own_version = 0  # Of the record under the draft's id, which may only be a pointer.
+        self._met = Reply(0.0)  # The reply that held the record being repeated.
         self._attended = True  # A caller is waiting. Nothing is sent without one.
         self._written = 0.0
         self._ledger_ahead_by = (0.0, 0.0)  # At least, and at most.
@@ -219,6 +220,7 @@ class Machine:
                 if found.fingerprint != draft.fingerprint and not _had_no_effect(found):
                     return Outcome(Answer.KEY_CONFLICT, found)
                 if found.owner == self._me or not found.is_live(seen.now):
+                    self._met = seen
                     return (yield from self._repeat(found))
                 if found.learned and found.checked and self._rules.kind != "idempotent":
                     # Its attempt is overdue, but its effect has been seen.
@@ -288,6 +290,8 @@ class Machine:
     def _was_undone(self, found: Record) -> Flow[bool]:
         """Whether the effect once held, another write followed, and it has gone for good."""
         if self._intent.business or not (found.checked and found.learned and self._can_check()):
+            return False
+        if not self._intent.follower and self._met.lane_quiet_since < (found.first_sent_at or 0.0):
             return False
         follower = self._intent.follower or (yield from self._find_follower(found))
         if follower is None or follower.updated_at < (found.first_sent_at or 0.0):

@@ -1,6 +1,7 @@
 """A call as the ledger stores it. Field names and enum values are stored format."""
 
 import functools
+import math
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
@@ -166,7 +167,7 @@ class Record:
         return record
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reply:
     """The ledger's answer to a read or a write."""
 
@@ -175,6 +176,8 @@ class Reply:
     stored: bool = False
     version: int = 0  # Of what was stored.
     blocked_by: str | None = None  # The hold by which `record` stopped the write, if any.
+    # No other record in its lane was updated after this. A store that says so saves a `latest`.
+    lane_quiet_since: float = math.inf
 
 
 def next_version(version: int, now: float) -> int:

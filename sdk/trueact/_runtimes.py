@@ -19,6 +19,8 @@ from trueact._forking import in_child
 
 _T = TypeVar("_T")
 Job = Callable[[], Coroutine[Any, Any, _T]]
+Halves = Callable[[], Callable[[], _T]]  # Begins an operation, and returns the rest of it.
+_Company = list[tuple["futures.Future[Any]", Halves[Any]]]
 
 _LET_GO_PATIENCE = 1.0
 
@@ -54,6 +56,10 @@ class Runtime(ABC):
     @abstractmethod
     async def ask(self, operation: Callable[[], _T]) -> _T:
         """Run a blocking ledger operation."""
+
+    async def ask_in_company(self, operation: Callable[[], _T], halves: Halves[_T]) -> _T:
+        """As `ask`, for an operation that may be begun together with other callers'."""
+        return await self.ask(operation)
 
     @abstractmethod
     async def within(self, seconds: float, job: Job[_T], writes: bool = False) -> _T:
@@ -121,12 +127,23 @@ class EventLoop(Runtime):
         return await result if inspect.isawaitable(result) else result
 
     async def ask(self, operation: Callable[[], _T]) -> _T:
-        try:
-            future = _ledger_threads.submit(operation)
-        except RuntimeError:  # The pool takes no work once the main thread has ended.
-            future = on_thread(operation)
-        self.unfinished = future
+        future = self.unfinished = _on_ledger_thread(operation)
         return await asyncio.wrap_future(future)
+
+    async def ask_in_company(self, operation: Callable[[], _T], halves: Halves[_T]) -> _T:
+        """The first in a turn of the loop goes at once, and the rest share one thread."""
+        loop = asyncio.get_running_loop()
+        if (company := _companies.get(loop)) is None:
+            _companies[loop] = []
+            loop.call_soon(_send_off, loop)
+            return await self.ask(operation)
+        future: futures.Future[_T] = futures.Future()
+        self.unfinished = future
+        try:
+            company.append((future, halves))
+            return await asyncio.wrap_future(future)
+        finally:
+            future.cancel()  # If it has not begun, it never will: the loop may be gone.
 
     async def within(self, seconds: float, job: Job[_T], writes: bool = False) -> _T:
         async with asyncio.timeout(seconds):
@@ -172,6 +189,33 @@ def on_thread(function: Callable[[], _T]) -> "futures.Future[_T]":
     return future
 
 
+def _on_ledger_thread(operation: Callable[[], _T]) -> "futures.Future[_T]":
+    try:
+        return _ledger_threads.submit(operation)
+    except RuntimeError:  # The pool takes no work once the main thread has ended.
+        return on_thread(operation)
+
+
+def _send_off(loop: asyncio.AbstractEventLoop) -> None:
+    if company := _companies.pop(loop):
+        _on_ledger_thread(lambda: _carry_out(company))
+
+
+def _carry_out(company: _Company) -> None:
+    begun = []
+    for future, halves in company:
+        try:
+            if future.set_running_or_notify_cancel():
+                begun.append((future, halves()))
+        except BaseException as error:
+            future.set_exception(error)
+    for future, rest in begun:
+        try:
+            future.set_result(rest())
+        except BaseException as error:
+            future.set_exception(error)
+
+
 def _call(function: Callable[[], Any]) -> Any:
     try:
         return function()
@@ -185,6 +229,7 @@ def _new_ledger_threads() -> None:
     _ledger_threads = futures.ThreadPoolExecutor(16, "trueact-ledger")
 
 
+_companies: dict[asyncio.AbstractEventLoop, _Company] = {}
 _tasks: set[asyncio.Future[Any]] = set()
 _ledger_threads: futures.ThreadPoolExecutor
 _new_ledger_threads()

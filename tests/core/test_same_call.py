@@ -641,9 +641,16 @@ class TestNoRun:
         charge, gate, entered = gated(flavour, bank)
         first = in_background(charge, "a")
         entered.wait(30)
-        ledger = type(trueact._settings.current_ledger())
-        read = ledger.read
-        monkeypatch.setattr(ledger, "read", lambda *args: (gate.set(), read(*args))[1])
+        ledger = trueact._settings.current_ledger()
+        write = ledger.write
+
+        def open_the_gate_once_blocked(*args, **options):
+            reply = write(*args, **options)
+            if reply.blocked_by:
+                gate.set()
+            return reply
+
+        monkeypatch.setattr(ledger, "write", open_the_gate_once_blocked)
         assert charge("a") == first.result(30) == "receipt-1"
 
     def test_adopts_an_outcome_that_nobody_learned(self, flavour):

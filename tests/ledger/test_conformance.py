@@ -188,6 +188,16 @@ class TestHolds:
         put(ledger, twin="t", state=State.APPLIED, learned=True)
         assert self.claim(ledger, "bar", "t").stored
 
+    def test_each_of_several_holds_blocks_until_its_record_goes(self, ledger):
+        holder = put(ledger, twin="t", bars=("x", "y"))
+        assert [self.claim(ledger, *names).blocked_by for names in ("yt", "tx", "xy")] == list(
+            "ytx"
+        )
+        assert ledger.write(holder, durable=False, unless_held="txy").stored
+        assert ledger.delete(ledger.read("a").record)
+        put(ledger)
+        assert self.claim(ledger, *"txy").stored
+
     def test_a_refused_or_deleted_record_holds_nothing(self, ledger):
         assert ledger.delete(put(ledger, twin="t"))
         put(ledger, "b")
@@ -211,6 +221,14 @@ class TestFinding:
         assert ledger.latest("l", "none").record.id == "a"
         assert ledger.latest("l", "a").record.id == "c"
         assert ledger.latest("other", "d").record is None
+
+    def test_a_read_never_hides_a_write_to_its_lane(self, ledger):
+        for call_id in "abca":
+            put(ledger, call_id, lane="l")
+            let_time_pass(ledger)
+        for call_id in "abc":
+            latest = ledger.latest("l", call_id).record
+            assert ledger.read(call_id).lane_quiet_since >= latest.updated_at
 
     def test_latest_forgets_what_left_the_lane(self, ledger):
         put(ledger, "a", lane="l")

@@ -1,5 +1,6 @@
 """The SQLite file: who may read it, what it refuses, and what happens when it fails."""
 
+import asyncio
 import os
 import queue
 import shutil
@@ -141,6 +142,26 @@ class TestTheFile:
         charge("a")
         assert steps(statements) == ["FULL", "COMMIT", "SEND", "NORMAL", "COMMIT"]
 
+    def test_a_replay_of_the_latest_call_is_one_statement(self, flavour):
+        bank, statements = Bank(), []
+        charge = bank.tool(flavour, postcondition=lambda: True)
+        receipts = [charge("a"), charge("b")]
+        database = connection(_settings.current_ledger())
+        database.set_trace_callback(statements.append)
+        assert charge("b") == receipts[1]
+        assert len([each for each in statements if "expires_at <=" not in each]) == 1
+
+    def test_open_calls_and_holders_are_found_without_reading_finished_ones(self, path):
+        with closing(SQLiteLedger(path)) as ledger:
+            for n in range(300):
+                ledger.write(record(str(n), state=State.APPLIED, lane="l"), durable=False)
+            ledger._database.set_progress_handler(lambda: True, 300)  # Stops a longer statement.
+            assert ledger.write(record("a", lane="l"), durable=False, unless_held="xy").stored
+            assert ledger.read("a").lane_quiet_since == ledger.latest("l", "a").record.updated_at
+            assert [each.id for each in ledger.scan("", [State.RUNNING])] == ["a"]
+            with pytest.raises(LedgerError, match="interrupted"):
+                list(ledger.scan("", [State.FAILED]))
+
     def test_a_repeated_claim_takes_no_turn(self, path, impatient):
         with closing(SQLiteLedger(path)) as ledger:
             first = ledger.write(record("a"), durable=True)
@@ -175,6 +196,13 @@ class TestTurnstile:
             holder.dies()
             assert ledger.write(first, durable=True).stored
 
+    def test_a_deleted_one_is_not_relied_on(self, path, impatient):
+        with closing(SQLiteLedger(path)) as ledger:
+            ledger.read("a")
+            os.unlink(f"{path}-lock")
+            with turnstile(path), pytest.raises(LedgerError, match="kept it locked"):
+                ledger.write(record("a"), durable=True)
+
     def test_queued_threads_give_up_together(self, path, monkeypatch):
         monkeypatch.setattr(_sqlite, "_LOCK_TIMEOUT", 1.0)
         together, waiters, sleep = threading.Barrier(8), set(), time.sleep
@@ -201,7 +229,6 @@ def record(call_id, **fields):
 
 
 def claimed(ledger, call_id):
-    """A stored record. Its next write goes straight into line, where a new one would read first."""
     return record(call_id, version=ledger.write(record(call_id), durable=False).version)
 
 
@@ -262,7 +289,7 @@ class TestSharedCommit:
     @pytest.mark.parametrize("place", [0, 1], ids=["leader", "follower"])
     @pytest.mark.parametrize("trouble", ["full", "damaged"])
     def test_a_write_that_fails_takes_no_other_with_it(self, ledger, path, place, trouble):
-        execute(path, "INSERT INTO calls VALUES ('damaged', 1, 1, NULL, 'failed', NULL, '{')")
+        execute(path, "INSERT INTO calls VALUES ('damaged', 1, 1, NULL, 'failed', NULL, NULL, '{')")
         ledger._database.execute("PRAGMA max_page_count = 1")
         records = [claimed(ledger, "a"), record("b")]
         failing = claimed(ledger, "full") if trouble == "full" else record("damaged", version=2)
@@ -343,6 +370,50 @@ class TestSharedCommit:
         assert waiting.result(30).stored
 
 
+class TestTasks:
+    @pytest.fixture
+    def bank(self):
+        return Bank()
+
+    @pytest.fixture
+    def charge(self, bank, path):
+        @trueact.verified
+        async def charge(order, memo=""):
+            with closing(sqlite3.connect(path)) as database:
+                query = "SELECT count(*) FROM calls WHERE instr(data, ?)"
+                assert database.execute(query, [trueact.current().key]).fetchone() == (1,)
+            return bank.charge(order)
+
+        return charge
+
+    def test_more_than_there_are_threads_share_a_commit(self, bank, charge):
+        ledger = _settings.current_ledger()
+
+        async def main():
+            with ledger._lock:
+                calls = asyncio.gather(*(charge(str(n)) for n in range(40)))
+                await asyncio.to_thread(eventually, lambda: len(_sqlite._waiting) >= 40)
+                assert bank.requests == []
+            return await calls
+
+        assert len(set(asyncio.run(main()))) == len(bank.charges) == 40
+
+    def test_one_that_is_cancelled_or_fails_takes_no_other_with_it(self, bank, charge):
+        connection(_settings.current_ledger()).execute("PRAGMA max_page_count = 40")
+
+        async def main():
+            calls = charge("a"), charge("cancelled"), charge("b", "x" * 200_000), charge("c")
+            tasks = [asyncio.create_task(call) for call in calls]
+            await asyncio.sleep(0)
+            tasks[1].cancel()
+            return await asyncio.gather(*tasks, return_exceptions=True)
+
+        kinds = [type(each) for each in asyncio.run(main())]
+        assert kinds == [str, asyncio.CancelledError, LedgerError, str]
+        assert len(bank.charges) == len(stored(State.APPLIED)) == 2
+        assert stored(State.RUNNING) == stored(State.IN_DOUBT) == []
+
+
 @pytest.mark.usefixtures("impatient")
 class TestOutage:
     def test_before_the_send_nothing_is_sent(self, flavour, path):
@@ -392,7 +463,8 @@ class TestOutage:
             charge("a")
         assert len(bank.charges) == 1
         execute(path, "DROP TRIGGER trouble")
-        eventually(lambda: stored(State.APPLIED))
+        # In doubt, if the owner met the repeat's record and made its late report in the trouble.
+        eventually(lambda: stored(State.APPLIED) or stored(State.IN_DOUBT))
 
     @pytest.mark.parametrize("make", [threading.Lock, lambda: b"x" * 2**24], ids=["live", "large"])
     def test_a_result_that_cannot_be_stored(self, flavour, make):

@@ -3,11 +3,11 @@
 import multiprocessing
 import os
 import signal
-import sqlite3
 from contextlib import closing, contextmanager
 
 from tests.ledger import shop
 from tests.support.flavours import eventually
+from trueact.ledger._turnstile import Turnstile
 
 multiprocessing.get_context("forkserver").set_forkserver_preload(["tests.ledger.workers", "pytest"])
 
@@ -65,8 +65,8 @@ class Worker:
 
 @contextmanager
 def turnstile(path):
-    with closing(sqlite3.connect(f"{path}-lock", timeout=60, isolation_level=None)) as lock:
-        lock.execute("BEGIN IMMEDIATE")
+    with closing(Turnstile(f"{path}-lock")) as lock:
+        eventually(lock.enter)
         yield
 
 

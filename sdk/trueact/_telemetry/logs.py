@@ -35,7 +35,9 @@ def log(level: Level, event: str, **fields: object) -> None:
     if _is_configured():
         getattr(_configured_logger(), level)(event, **fields)
     elif _stdlib.isEnabledFor(_LEVELS[level]):
-        getattr(_default_logger(), level)(event, **fields)
+        # With no handlers, the standard library prints warnings and errors to standard error.
+        pairs = {"event": event, **fields}.items()
+        _stdlib.log(_LEVELS[level], " ".join(f"{key}={value!r}" for key, value in pairs))
 
 
 def is_logged(level: Level) -> bool:
@@ -51,7 +53,7 @@ def log_once(event: str, **fields: object) -> None:
 
 
 def _is_configured() -> bool:
-    # structlog loads Rich, which is slow, so it is imported only once there is something to log.
+    # structlog loads Rich, which is slow, so only the application imports it.
     ask = getattr(sys.modules.get("structlog"), "is_configured", None)
     return ask is not None and bool(ask())
 
@@ -84,14 +86,3 @@ def _writes_to_standard_output(logger: object) -> bool:
         return file is None or file.fileno() == 1
     except (AttributeError, OSError, ValueError):
         return False
-
-
-@functools.cache
-def _default_logger() -> Any:
-    import structlog
-
-    # With no handlers, the standard library prints warnings and errors to standard error.
-    render = structlog.processors.KeyValueRenderer(key_order=["event"])
-    return structlog.wrap_logger(
-        _stdlib, processors=[render], wrapper_class=structlog.stdlib.BoundLogger
-    )

@@ -1,7 +1,8 @@
 """What a store must provide. The rules that use it live in `trueact._protocol`."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from trueact._record import Record, Reply, State
 
@@ -13,6 +14,7 @@ class Ledger(ABC):
     """
 
     blocking = True  # Whether calls wait on I/O, and so must stay off an event loop.
+    shares_commits = False  # Whether writes that are begun together cost less.
 
     def exists(self) -> bool:
         """Whether a server already holds a ledger. Asking creates none."""
@@ -29,6 +31,12 @@ class Ledger(ABC):
         another record has one of `unless_held` among its `holds`, the earliest listed winning.
         A durable write survives a power cut. `record` itself is neither changed nor kept.
         """
+
+    def begin_write(
+        self, record: Record, *, durable: bool, unless_held: Sequence[str] = ()
+    ) -> Callable[[], Reply]:
+        """`write` in two halves. The second halves must all be called, in the same order."""
+        return functools.partial(self.write, record, durable=durable, unless_held=unless_held)
 
     @abstractmethod
     def latest(self, lane: str, other_than: str) -> Reply:

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -66,8 +67,8 @@ local function reply(...) return {{format or '', now, ...}} end
 """
 _READ = "return reply(row(ARGV[1]))"
 _WRITE = f"""
-local id, data = ARGV[1], ARGV[2]
-local expected, token, retention, lane, prefixes, unless_held = unpack(cjson.decode(ARGV[3]))
+local data = ARGV[1]
+local id, expected, token, retention, lane, prefixes, unless_held = unpack(cjson.decode(ARGV[2]))
 local old = head_of(id)
 if old and old.token == token then  -- The client lost our reply and has sent the write again.
   now = old.at
@@ -85,15 +86,18 @@ if not redis.call('INFO', 'memory'):find('maxmemory_policy:noeviction', 1, true)
 end
 
 local version = string.format('%.0f', math.max(expected + 1, tonumber(now)))
-local entries = {{}}
+local entries, scored = {{}}, {{}}
 if lane ~= '' then table.insert(prefixes, lane .. now) end
-for place, prefix in ipairs(prefixes) do entries[place] = prefix .. id end
+for place, prefix in ipairs(prefixes) do
+  entries[place] = prefix .. id
+  scored[2 * place - 1], scored[2 * place] = '0', entries[place]
+end
 local head = cjson.encode({{version = version, at = now, token = token, entries = entries}})
 -- This goes first: a full server refuses a script only if it has not yet changed anything.
 redis.call('HSET', calls, 'format', '{FORMAT}', 'head ' .. id, head, 'data ' .. id, data)
 format = format or 'new'
 if old then unlist(id, old) end
-for _, entry in ipairs(entries) do redis.call('ZADD', index, 0, entry) end
+redis.call('ZADD', index, unpack(scored))
 if retention ~= '' then redis.call('ZADD', expiry, now + retention * 1e6, id) end
 return reply(version)
 """
@@ -146,6 +150,7 @@ class RedisLedger(Ledger):
         retention = record.expiry(0.0)
         prefixes = [_prefix("state", record.namespace, record.state.value), *_holds(record.holds)]
         details = (  # As one argument, since the client is slow to pack each.
+            record.id,
             str(record.version),
             os.urandom(8).hex(),
             "" if retention is None else retention,
@@ -153,7 +158,7 @@ class RedisLedger(Ledger):
             prefixes,
             _holds(unless_held),
         )
-        now, version, *refusal = self._run(_WRITE, record.id, record.dumps(), json.dumps(details))
+        now, version, *refusal = self._run(_WRITE, record.dumps(), json.dumps(details))
         if version:
             return Reply(now, stored=True, version=int(version))
         place, found = refusal
@@ -191,7 +196,7 @@ class RedisLedger(Ledger):
         try:
             # Not EVALSHA, which takes a second trip whenever a server has forgotten the script.
             found_format, now, *rest = self._client().eval(
-                _COMMON + script, len(_KEYS), *_KEYS, *arguments
+                _source(script), len(_KEYS), *_KEYS, *arguments
             )
         except (redis.RedisError, RedisClusterException, OSError, UnicodeError) as error:
             if isinstance(error, redis.ReadOnlyError):
@@ -212,6 +217,12 @@ class RedisLedger(Ledger):
             if (client := self._clients.setdefault(os.getpid(), mine)) is not mine:
                 mine.close()
         return client
+
+
+@functools.cache
+def _source(script: str) -> bytes:
+    """Without comments or indents, as the server hashes all of it each time."""
+    return re.sub(r"(?m)^ +| *-- .*", "", _COMMON + script).encode()
 
 
 def _is_valid(url: str) -> bool:

@@ -59,7 +59,7 @@ class Record:
         *,
         normalize: _normalize.Normalizer | None = None,
     ) -> None:
-        """Marks the votes on one question. Give them as cast, not as they were after an exchange."""
+        """Marks the votes on one question. Give them as cast, not as after an exchange."""
         form = normalize or _normalize.normalize
         marks = [(vote, form(vote.answer) == form(correct_answer)) for vote in checked(votes)]
         kept = 1 - 1 / _MEMORY

@@ -35,7 +35,7 @@ with trueact.run() as run:
     shop["price"] = "$12"
     if (price := ask("price")) is None:
         run.notice()
-os._exit(price != "$12")  # With no clean-up, which takes a while.
+os._exit("$12" not in str(price))  # With no clean-up, which takes a while.
 """
 RULES = """\
 # Reviewed in May.

@@ -119,4 +119,4 @@ def _row(proof: "Proof") -> list[str]:
 
 
 def _change(change: "Change") -> str:
-    return "{:+.0%} ({:+.1%} to {:+.1%})".format(change.difference, *change.interval)
+    return "{:+.0%} ({:+.1%} to {:+.1%})".format(change.difference or 0, *change.interval)

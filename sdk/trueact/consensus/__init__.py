@@ -1,8 +1,28 @@
 """Agreement between redundant agents, of which some may be wrong or lie about their confidence."""
 
+from typing import TYPE_CHECKING
+
+from trueact._hooks.extras import lazy_names
 from trueact.consensus._agree import agree
+from trueact.consensus._confidence import VOTE_INSTRUCTION, logprob_confidence, parse_vote
 from trueact.consensus._normalize import normalize
 from trueact.consensus._record import Record
 from trueact.consensus._votes import Decision, Vote
 
-__all__ = ["Decision", "Record", "Vote", "agree", "normalize"]
+if TYPE_CHECKING:
+    from trueact.consensus._hidden_states import HiddenStates as HiddenStates
+    from trueact.consensus._probe import Probe as Probe
+
+# The probe stays out of this list, so that `import *` works without its extra.
+__all__ = [
+    "VOTE_INSTRUCTION",
+    "Decision",
+    "Record",
+    "Vote",
+    "agree",
+    "logprob_confidence",
+    "normalize",
+    "parse_vote",
+]
+
+__getattr__ = lazy_names(__name__, "probe", {"HiddenStates": "_hidden_states", "Probe": "_probe"})

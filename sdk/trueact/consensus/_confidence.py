@@ -1,0 +1,197 @@
+"""An agent's confidence, from what it says or from its tokens' log-probabilities."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, SupportsFloat
+
+from trueact.consensus._votes import Vote
+
+VOTE_INSTRUCTION = (
+    "End your reply with these two lines:\n"
+    "Answer: <your answer alone, as short as possible>\n"
+    "Confidence: <the probability that it is right, from 0.0 to 1.0>"
+)
+
+# Every repeat in these patterns is bounded or possessive, which keeps the time linear.
+_LABEL = re.compile(
+    r"""[*_"'`<]{0,3}(?<![^\W_])(?<!</)(?:
+        (?P<aside>reason(?:ing)?|explanation|rationale|justification
+            |(?:wrong|incorrect|other|another|alternative|previous)\ answer)
+      | (?P<answer>(?:final[ _])?answer)
+      | (?P<confidence>confidence(?:[ _](?:level|score))?(?:\ in\ (?:\w{1,9}\ ){1,2}?answer)?
+            (?:\ ?\((?P<scale>[^()\n]{1,30})\))?)
+    )(?:
+        [*_"'`]{0,3}\ {0,3}[:=\uff1a|>](?:[*_]{1,3}(?!\w))?
+      | (?P<heading>[*_\ ]{0,4}\r?$)
+      | (?P<prose>\ is\b:?|(?:\ of)?\ (?=\d))
+    )""",
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_WORDS = {
+    "very high": 0.95,
+    "high": 0.85,
+    "medium": 0.6,
+    "moderate": 0.6,
+    "low": 0.3,
+    "very low": 0.1,
+}
+_WORD = "|".join(_WORDS)
+_CONFIDENCE = re.compile(
+    rf"""(?:(?:{_WORD})[ ,(:-]{{1,4}}|about\ |around\ |approximately\ |[~≈]\ ?)?
+    (?P<number>0,\d{{1,9}}+|\d{{1,3}}+(?:\.\d{{1,30}}+|,\d{{1,2}}+)?+|\.\d{{1,30}}+)
+    (?:\ ?(?P<percent>%|per\ ?cent)|\ ?(?:/|\(?out\ of)\ ?(?P<total>\d{{1,4}}+(?:\.0)?+))?+
+    | (?P<word>{_WORD})(?:\ confidence)?+""",
+    re.VERBOSE,
+)
+# What may follow a confidence. Anything else makes it a range, a ratio or another kind of number.
+_ENDING = re.compile(
+    r" *+(?:$|[.,](?!\d)|[;!|()\]}]|</|[-\u2013\u2014] ++(?!\d)"
+    r"|(?:as|because|since|based|given|confident|sure|certain)\b)"
+)
+_SCALE = re.compile(r"(?:\b[01](?:\.0)? ?(?:-|\u2013|to) ?|out of )(\d{1,3})\b|%")
+_WRAPPED = re.compile(r"\$?\\boxed\{(.*)\}\.?\$?|([*_`\"'])((?:(?!\2).)*+)\2", re.DOTALL)
+_OBJECT = re.compile(r'\{\s*+"')
+_MAX_OBJECTS = 50
+
+
+def parse_vote(agent: str, text: str) -> Vote:
+    """The last answer in a reply, with the confidence given for it or None.
+
+    Raises `ValueError` if the reply has no answer.
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"parse_vote needs the text of {agent}'s reply, not {type(text).__name__}.")
+    text = text.rpartition("</think>")[2].partition("<think>")[0]
+    fields = list(_fields(text))
+    if any(kind == "answer" for kind, _ in fields):
+        fields = [field for field in fields if field[0] != "prose"]
+    confidence_leads = bool(fields) and fields[0][0] == "confidence"
+    answer, confidence, pending = "", None, None
+    for kind, value in fields:
+        if kind != "confidence":
+            if pending is not None or value != answer:  # A new answer inherits no confidence.
+                answer, confidence, pending = value, pending, None
+        elif confidence_leads:
+            pending = value
+        else:
+            confidence = value
+    if not answer:
+        raise ValueError(
+            f"The reply of {agent} has no 'Answer: ...'. Put VOTE_INSTRUCTION in its prompt."
+        )
+    return Vote(agent, answer, confidence if pending is None else pending)
+
+
+def _fields(text: str) -> Iterator[tuple[str, Any]]:
+    """Answers and confidences in their order, from JSON objects and from the text around them."""
+    done = position = 0
+    for _ in range(_MAX_OBJECTS):
+        if not (start := _OBJECT.search(text, position)):
+            break
+        try:
+            found, position = json.JSONDecoder().raw_decode(text, start.start())
+        except (ValueError, RecursionError):
+            position = start.end()
+            continue
+        members = {key.lower().removeprefix("final_"): value for key, value in found.items()}
+        if "answer" in members:
+            yield from _labelled(text[done : start.start()])
+            done, answer = position, members["answer"]
+            if not isinstance(answer, str | None):
+                answer = json.dumps(answer, sort_keys=True, ensure_ascii=False)
+            yield "answer", (answer or "").strip()
+            stated = members.get("confidence")
+            yield "confidence", _confidence(f"{stated:f}" if type(stated) is float else str(stated))
+    yield from _labelled(text[done:])
+
+
+def _labelled(text: str) -> Iterator[tuple[str, Any]]:
+    labels = [label for label in _LABEL.finditer(text) if _is_label(label)]
+    ends = [label.start() for label in labels[1:]] + [len(text)]
+    for label, end in zip(labels, ends, strict=False):
+        value = text[label.end() : end]
+        if label["confidence"]:
+            confidence = _confidence(value, label["scale"] or "")
+            if confidence is not None or not label["prose"]:
+                yield "confidence", confidence
+        elif label["answer"]:
+            # "The answer is ..." also occurs in reasoning, so it only stands in for a real label.
+            is_prose = label["prose"] and label["answer"].lower() == "answer"
+            yield "prose" if is_prose else "answer", _answer(value, bool(label["prose"]))
+
+
+def _is_label(label: re.Match[str]) -> bool:
+    if label["heading"] is not None:
+        before = label.string[max(0, label.start() - 10) : label.start()]
+        return not before.rpartition("\n")[2].strip("# ")
+    return not label["prose"] or bool(label["confidence"]) or label["prose"][1:3].lower() == "is"
+
+
+def _answer(value: str, is_sentence: bool) -> str:
+    """The rest of the label's line or, if that is blank, the paragraph or code block below."""
+    first, _, rest = value.replace("\r", "").partition("\n")
+    answer = first.strip(" \t*") and first
+    if not answer and (rest := rest.strip()).startswith("```"):
+        return rest.partition("\n")[2].partition("```")[0].strip()
+    answer = re.split(r"(?i)</(?:final_)?answer>", answer or rest.partition("\n\n")[0])[0]
+    if is_sentence:
+        answer = re.split(r"\. |,? (?:and my|with|because)(?: |$)", answer)[0]
+    for _ in range(3):
+        answer = answer.strip().rstrip(",;|([.").removeprefix("**").removesuffix("**")
+        answer = re.sub(r"\s(?:[-\u2013\u2014]|#{1,6}|\.? ?[Mm]y)$", "", answer)
+        if wrapped := _WRAPPED.fullmatch(answer):
+            answer = wrapped[wrapped.lastindex or 0]
+    return "" if answer.lower().startswith("<your ") else answer.strip()
+
+
+def _confidence(value: str, scale: str = "") -> float | None:
+    line = re.sub(r"[*_`\"'$\\]", "", value).lstrip("[( \t\r\n\xa0")[:200].partition("\n")[0]
+    line = " ".join(line.lower().split())
+    stated = _CONFIDENCE.match(line)
+    if not stated or not _ENDING.match(line, stated.end()):
+        return None
+    if stated["word"]:
+        return _WORDS[stated["word"]]
+    number = float(stated["number"].replace(",", "."))
+    if stated["percent"] or stated["total"]:
+        total = float(stated["total"] or 100)
+    elif named := _SCALE.search(scale or (line if "scale" in line else "")):
+        total = float(named[1] or 100)
+    else:
+        total = 100 if number > 10 else 1  # A bare 8 could be of 10 or of 100.
+    return number / total if total and number <= total else None
+
+
+def logprob_confidence(source: object) -> float:
+    """The geometric mean of the tokens' probabilities.
+
+    `source` is a list of log-probabilities, or an OpenAI-style response as an object or a dict.
+    """
+    logprobs = list(_logprobs(source))
+    if not logprobs:
+        raise ValueError("There are no log-probabilities here. Ask for them with logprobs=True.")
+    if not all(logprob <= 1e-4 for logprob in logprobs):  # Servers round a little past 0.
+        raise ValueError("A log-probability is above 0 or is NaN. Are these plain probabilities?")
+    return min(1.0, math.exp(sum(logprobs) / len(logprobs)))
+
+
+def _logprobs(node: object) -> Iterator[float]:
+    def member(name: str) -> Any:
+        return node.get(name) if isinstance(node, Mapping) else getattr(node, name, None)
+
+    if hasattr(node, "tolist"):
+        node = node.tolist()
+    if isinstance(node, SupportsFloat):
+        yield float(node)
+    elif choices := member("choices"):
+        yield from _logprobs(choices[0])
+    else:
+        for name in ("logprob", "logprobs", "token_logprobs", "content", "output"):
+            if (inner := member(name)) is not None:
+                yield from _logprobs(inner)
+                return
+        if isinstance(node, list | tuple | Iterator):
+            for item in node:
+                yield from _logprobs(item)

@@ -70,7 +70,7 @@ def as_text(row, tokenizer, has_tools, context):
 
     whole = {side: render(row["prompt"] + row[side]) for side in SIDES if side in row}
     asked = render(row["prompt"], add_generation_prompt=True)
-    prompt = os.path.commonprefix([asked, *whole.values()])
+    prompt = os.path.commonprefix([asked, *whole.values()])  # noqa: RUF071
     kept = tokenizer.encode(prompt, add_special_tokens=False)[-context:]
     added = tokenizer.decode(tokenizer.encode(""))  # Such as a first token, which TRL adds again.
     texts = {side: text[len(prompt) :].rstrip() for side, text in whole.items()}
@@ -129,7 +129,9 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--context", type=int, default=256, help="tokens kept of each prompt")
     parser.add_argument("--epochs", type=float, default=1, help="of each stage")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--steps", type=int, default=-1, help="of each stage, in place of --epochs")
+    # On a CPU with no instructions for it, bfloat16 is many times slower.
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="float32")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", help="a folder for the trained model")
     options = parser.parse_args()
@@ -172,6 +174,7 @@ def main():
                     output_dir=scratch,
                     learning_rate=rate,
                     num_train_epochs=options.epochs,
+                    max_steps=options.steps,
                     per_device_train_batch_size=1,
                     max_length=None,
                     seed=options.seed,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Literal
 
-Where = Literal["tool", "request", "reply", "user"]
+Where = Literal["tool", "request", "reply", "user", "agent"]
 Needs = Literal["any", "text", "calls", "stream"]
 
 
@@ -124,7 +124,12 @@ _NOISE = (
     Kind("user_correction", "A number is wrong, and corrected after one step.", where="user"),
 )
 
-ALL_KINDS = KINDS | MODEL_KINDS | {kind.name: kind for kind in _NOISE}
+_VOTES = (
+    Kind("wrong_agent", "An agent on a panel gives another answer.", where="agent"),
+    Kind("overconfident_agent", "An agent gives another answer, at confidence 1.", where="agent"),
+)
+
+ALL_KINDS = KINDS | MODEL_KINDS | {kind.name: kind for kind in (*_NOISE, *_VOTES)}
 
 # The rates of timeouts, delayed visibility and partial success in "Verified Tool Calls".
 PRESETS = {

@@ -18,7 +18,7 @@ _COMMENT = re.compile(r"(?<![^\s\ufeff])#.*")
 @dataclass(frozen=True, slots=True)
 class Fault:
     kind: Kind
-    tool: str = "*"  # Or, for a fault on a model, the glob for its name.
+    tool: str = "*"  # Or the glob for a model or an agent. Empty for one seeded agent.
     p: float | None = None
     times: int | None = None
     at: int | None = None
@@ -59,7 +59,7 @@ def _parse_clause(clause: str) -> list[Fault]:
         raise ConfigError(f"There is no chaos fault or preset {written.strip()!r}. {hint}")
     base, when = AGENTCHAOS.get(name, (name, ""))
     kind = ALL_KINDS[base]
-    target = "tool" if kind.where == "tool" else "model"
+    target = kind.where if kind.where in ("tool", "agent") else "model"
     options = _options(name, rest, [target, *_WHEN, *filter(None, [kind.duration])])
     timings = len(options.keys() & _WHEN)
     if timings and name != base:
@@ -88,7 +88,7 @@ def _parse_clause(clause: str) -> list[Fault]:
     return [
         Fault(
             kind,
-            tool=options.get(target, "*"),
+            tool=options.get(target, "" if target == "agent" else "*"),
             p=number("p", 0, 1),
             times=None if times is None else int(times),
             at=None if at is None else int(at),

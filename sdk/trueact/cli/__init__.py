@@ -13,6 +13,7 @@ from trueact.cli import (
     _diagnose,
     _recovery,
     _report,
+    _reviews,
     _run,
     _spec,
     _traces,
@@ -22,6 +23,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.add_typer(_calls.app, name="calls")
 app.add_typer(_chaos.app, name="chaos")
 app.add_typer(_recovery.app, name="recovery")
+app.add_typer(_reviews.app, name="reviews")
 app.add_typer(_spec.app, name="spec")
 app.add_typer(_traces.app, name="traces")
 app.command()(_audit.audit)

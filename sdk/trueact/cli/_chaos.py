@@ -10,7 +10,7 @@ from trueact.cli._terminal import say, say_json, say_table
 
 app = typer.Typer(no_args_is_help=True, help="Look up faults for TRUEACT_CHAOS.")
 
-_TARGETS = {"tool": "tool", "request": "model", "reply": "model", "user": "user"}
+_TARGETS = {"tool": "tool", "request": "model", "reply": "model", "user": "user", "agent": "agent"}
 
 
 @app.command("list")
@@ -54,7 +54,7 @@ def _describe(name: str) -> dict[str, object]:
         kind = ALL_KINDS[base]
         target, description = _TARGETS[kind.where], kind.description
         spec = f"{base}:{when}".rstrip(":") if name in AGENTCHAOS else ""
-        options = ["tool" if target == "tool" else "model", *filter(None, [kind.duration])]
+        options = ["model" if target == "user" else target, *filter(None, [kind.duration])]
         options += ["p", "times", "at"] if name == base else []
     return {
         "name": name,

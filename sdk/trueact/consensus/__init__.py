@@ -6,7 +6,9 @@ from trueact._hooks.extras import lazy_names
 from trueact.consensus._agree import agree
 from trueact.consensus._confidence import VOTE_INSTRUCTION, logprob_confidence, parse_vote
 from trueact.consensus._normalize import normalize
+from trueact.consensus._panel import NoQuorum, Panel
 from trueact.consensus._record import Record
+from trueact.consensus._reviews import NeedsReview, Review, find_reviews, get_review, resolve_review
 from trueact.consensus._votes import Decision, Vote
 
 if TYPE_CHECKING:
@@ -17,12 +19,19 @@ if TYPE_CHECKING:
 __all__ = [
     "VOTE_INSTRUCTION",
     "Decision",
+    "NeedsReview",
+    "NoQuorum",
+    "Panel",
     "Record",
+    "Review",
     "Vote",
     "agree",
+    "find_reviews",
+    "get_review",
     "logprob_confidence",
     "normalize",
     "parse_vote",
+    "resolve_review",
 ]
 
 __getattr__ = lazy_names(__name__, "probe", {"HiddenStates": "_hidden_states", "Probe": "_probe"})

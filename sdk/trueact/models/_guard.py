@@ -109,13 +109,16 @@ def _providers(
     guard: Guard, model: str, takes: Callable[[object], bool]
 ) -> Iterator[tuple[object | None, Breaker]]:
     has_asked = False
-    for name, fallback in [(model, None), *enumerate(guard.fallbacks)]:
-        breaker = guard._breakers.setdefault(name, Breaker(guard.cooldown))
+    own, *others = [
+        (fallback, guard._breakers.setdefault(name, Breaker(guard.cooldown)))
+        for name, fallback in [(model, None), *enumerate(guard.fallbacks)]
+    ]
+    for fallback, breaker in [own, *sorted(others, key=lambda each: -each[1].standing())]:
         if (fallback is None or takes(fallback)) and breaker.allows():
             has_asked = True
             yield fallback, breaker
     if not has_asked:  # One user's hopeless prompts must not shut out everybody.
-        yield None, guard._breakers[model]
+        yield own
 
 
 def _pause(failure: Exception, number: int) -> float:

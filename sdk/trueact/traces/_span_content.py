@@ -33,6 +33,8 @@ _ROLES: dict[str, Role] = {
 
 def kind_of(span: Span) -> Kind | None:
     said = _first(span.attributes, names.OPERATION, "openinference.span.kind", "llm.request.type")
+    if names.PANEL in span.attributes:  # A decision is no call, though its agents may make some.
+        return None
     if span.is_ours:
         return _KINDS.get(string(said) or span.name.partition(" ")[0], "model")
     if said is not None:

@@ -1,0 +1,391 @@
+"""Asking several agents at once, and answering only if enough of them agree."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Never
+
+from pydantic import BeforeValidator, Field, PrivateAttr
+
+from trueact import _clock, _failures
+from trueact._breaker import Breaker
+from trueact._call import Outcome
+from trueact._conventions import is_injected, is_pause
+from trueact._digest import canonical
+from trueact._errors import ConfigError, TrueactError
+from trueact._flaws import Flaw
+from trueact._policy import Duration, _Options, _PositiveSeconds, _Seconds, _to_tuple
+from trueact._run import active_run
+from trueact._runtimes import Blocking, EventLoop, Runtime, drive
+from trueact._telemetry.decisions import DecisionTrace
+from trueact._tool import _is_async
+from trueact.chaos._engine import active_chaos
+from trueact.chaos._votes import fault_for, wrong
+from trueact.consensus import _normalize, _reviews
+from trueact.consensus._agree import agree
+from trueact.consensus._bench import Bench, Provider
+from trueact.consensus._confidence import parse_vote
+from trueact.consensus._record import Record
+from trueact.consensus._reviews import NeedsReview, Review
+from trueact.consensus._topologies import Topology
+from trueact.consensus._votes import Decision, Vote
+
+Agent = Callable[[Any], Any]
+Agents = Mapping[str, Agent | Sequence[Agent]] | Sequence[Agent | Sequence[Agent]]
+_Count = Annotated[int, Field(ge=1, strict=True)]
+_BARE_WORDS = 3
+
+
+class NoQuorum(TrueactError):
+    """Too few of a panel's agents voted, so there is no answer."""
+
+
+def _named(agents: object) -> object:
+    if isinstance(agents, Mapping):
+        return {name: _to_tuple(providers) for name, providers in agents.items()}
+    named: dict[str, object] = {}
+    for place, providers in enumerate(map(_to_tuple, _to_tuple(agents)), 1):
+        name = getattr(next(iter(providers), None), "__name__", "")
+        if name in named:  # A record is kept by name, so a made-up one would mix agents up.
+            raise ValueError(f"two are called {name!r}, so give a dict of names and agents")
+        named[name if name.isidentifier() else f"agent{place}"] = providers
+    return named
+
+
+def _one_yes(answer: Any) -> object:
+    form = _normalize.normalize(answer)
+    return {"true": "yes", "false": "no"}.get(form, form) if isinstance(form, str) else form
+
+
+class Panel(_Options):
+    """Agents that are asked together. Each takes the question and returns a vote or an answer.
+
+    An agent may be a list of providers, of which one votes. The best `size` agents are asked and
+    the rest are spares. `quorum` defaults to a majority of `size`. A margin under `min_margin`
+    goes to a person. `name` keeps this panel's reviews apart from those of others.
+    """
+
+    agents: Annotated[
+        dict[
+            Annotated[str, Field(min_length=1)], Annotated[tuple[Agent, ...], Field(min_length=1)]
+        ],
+        Field(min_length=1),
+        BeforeValidator(_named),
+    ]
+    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=200)]
+    timeout: _PositiveSeconds
+    size: _Count | None
+    quorum: _Count | None
+    min_margin: Annotated[float, Field(ge=0, le=1)]
+    cooldown: _Seconds
+    method: str
+    topology: Any
+    normalize: _normalize.Normalizer
+    record: Any
+    _providers: dict[str, Provider] = PrivateAttr(default_factory=dict)
+    _size: int = PrivateAttr()
+    _quorum: int = PrivateAttr()
+
+    def __init__(
+        self,
+        agents: Agents,
+        *,
+        name: str = "panel",
+        timeout: Duration = 60.0,
+        size: int | None = None,
+        quorum: int | None = None,
+        min_margin: float = 0.25,
+        cooldown: Duration = 30.0,
+        method: str = "weighted",
+        topology: Topology = "complete",
+        normalize: _normalize.Normalizer | None = None,
+        record: Record | None = None,
+        **misspelt: Never,
+    ) -> None:
+        if not isinstance(record, Record | None):
+            raise ConfigError("A panel's record is a Record, as from Record.load(path).")
+        super().__init__(
+            agents=agents,
+            name=name,
+            timeout=timeout,
+            size=size,
+            quorum=quorum,
+            min_margin=min_margin,
+            cooldown=cooldown,
+            method=method,
+            topology=topology,
+            normalize=normalize or _one_yes,
+            record=Record() if record is None and method == "weighted" else record,
+            **misspelt,
+        )
+        self._size = size or len(self.agents)
+        self._quorum = quorum or self._size // 2 + 1
+        if not self._quorum <= self._size <= len(self.agents):
+            raise ConfigError(
+                f"A panel needs quorum <= size <= agents, and these are {self._quorum},"
+                f" {self._size} and {len(self.agents)}."
+            )
+        for agent, functions in self.agents.items():
+            for place, function in enumerate(functions, 1):
+                label = agent if place == 1 else f"{agent}/{place}"
+                if label in self._providers:
+                    raise ConfigError(f"Two of the panel's providers are called {label!r}.")
+                self._providers[label] = Provider(agent, label, function, Breaker(self.cooldown))
+        # A mistake in these options should show before any agent is paid for.
+        votes = [Vote(label, "") for label in self._providers]
+        agree(votes, method=method, topology=topology, record=record)
+
+    def ask(self, question: Any) -> Decision:
+        """The agreed answer, with the votes as cast, or else `NeedsReview` or `NoQuorum`."""
+        return drive(_Sitting(self, question, Blocking()).hold())
+
+    async def ask_async(self, question: Any) -> Decision:
+        """`ask`, on the running event loop."""
+        return await _Sitting(self, question, EventLoop()).hold()
+
+    def approves(
+        self, question: str, *, ignore: str | Sequence[str] = ()
+    ) -> Callable[..., bool | str]:
+        """A tool's precondition, met only by an agreed yes.
+
+        The agents get `{"question": question, "arguments": {...}}`, less those in `ignore`.
+        """
+        judge = self._precondition(question, ignore, Blocking)
+        return lambda **arguments: drive(judge(**arguments))
+
+    def approves_async(
+        self, question: str, *, ignore: str | Sequence[str] = ()
+    ) -> Callable[..., Awaitable[bool | str]]:
+        """`approves` for an async tool, which keeps async agents on that tool's event loop."""
+        return self._precondition(question, ignore, EventLoop)
+
+    def learn(self, asked: Decision | Review, correct_answer: Any = None) -> None:
+        """Tell the record and the breakers what was right. A resolved review knows that itself."""
+        if correct_answer is None and isinstance(asked, Review):
+            correct_answer = asked.answer
+        if correct_answer is None:
+            raise ConfigError("Give the correct answer, or a review that has been resolved.")
+        if self.record is not None and asked.votes:
+            self.record.learn(asked.votes, correct_answer, normalize=self.normalize)
+        for vote in asked.votes:
+            if provider := self._providers.get(vote.agent):
+                provider.marked(self.normalize(vote.answer) == self.normalize(correct_answer))
+
+    def _precondition(
+        self, question: str, ignore: str | Sequence[str], runtime: type[Runtime]
+    ) -> Callable[..., Any]:
+        if not isinstance(question, str) or not question.strip():
+            raise ConfigError('Say what the agents must approve: approves("Is this refund due?").')
+
+        async def judge(**arguments: Any) -> bool | str:
+            shown = {
+                name: getattr(value, "trueact_id", None) if name in ("self", "cls") else value
+                for name, value in arguments.items()
+                if name not in _to_tuple(ignore) and not is_injected(name, type(value))
+            }
+            asked = {"question": question, "arguments": shown}
+            try:
+                decision = await _Sitting(self, asked, runtime()).hold()
+            except TrueactError as error:
+                return str(error)
+            who = f"the panel {self.name}" if decision.votes else "a reviewer"
+            return _one_yes(decision.answer) == "yes" or f"{who} did not approve it"
+
+        return judge
+
+    def _agree(self, votes: Sequence[Vote]) -> Decision:
+        decision = agree(
+            votes,
+            method=self.method,
+            topology=self.topology,
+            normalize=self.normalize,
+            record=self.record,
+        )
+        return replace(decision, votes=tuple(votes))
+
+    def _is_clear(self, decision: Decision) -> bool:
+        return decision.margin >= self.min_margin and decision.margin > 0
+
+
+@dataclass
+class _Sitting:
+    """One question before a panel."""
+
+    panel: Panel
+    question: Any
+    runtime: Runtime
+    reference: str = ""
+    votes: dict[Provider, Vote] = field(default_factory=dict)
+    before_chaos: dict[Provider, Vote] = field(default_factory=dict)
+    lost: dict[str, str] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.run, self.chaos, self.trace = active_run(), active_chaos(), DecisionTrace()
+
+    @_clock.at_work
+    async def hold(self) -> Decision:
+        self.reference = _reviews.reference_for(self.panel.name, self.question, self.run)
+        self.trace.start(self.panel.name, self.run._trace if self.run else None)
+        try:
+            decision = await self._decide()
+            is_misled = self._is_misled(decision)
+        except BaseException as error:
+            outcome: Outcome = "reported" if isinstance(error, Exception) else "aborted"
+            self._end(None if is_pause(error) else outcome, error)
+            raise
+        self._end("silent" if is_misled else "success", None)
+        return decision
+
+    async def _decide(self) -> Decision:
+        panel = self.panel
+        # A waiting question is not put again: a retry could hit on a margin, and dodge the person.
+        review = await self.runtime.ask(lambda: _reviews.existing(self.reference))
+        if review is None:
+            await self._gather()
+            if len(self.votes) < panel._quorum:
+                raise self._no_quorum()
+            decision = panel._agree(self._in_order(self.votes))
+            self.trace.note(margin=decision.margin)
+            if panel._is_clear(decision):
+                return decision
+            review = await self.runtime.ask(
+                lambda: _reviews.enqueue(
+                    self.reference, panel.name, self.question, decision, self.run
+                )
+            )
+        self.trace.note(reviewed=review.answer is not None)
+        if review.answer is not None:
+            return Decision(review.answer, 1.0, ())
+        error = NeedsReview(
+            f"The panel {panel.name} did not agree, so the question is waiting for a person (review"
+            f" {review.id}). There is no answer yet. Do not guess one or reword the question; tell"
+            " the user, and ask the same question later."
+        )
+        error.reference = review.id
+        error.add_note(f"Answer it with `trueact reviews resolve {review.id} ANSWER`.")
+        raise error
+
+    async def _gather(self) -> None:
+        panel = self.panel
+        bench = Bench(list(panel._providers.values()), panel._size, panel._quorum)
+        give_up = time.monotonic() + panel.timeout
+        running: dict[Any, tuple[Provider, float]] = {}
+        try:
+            while True:
+                seated, now = (
+                    [*self.votes, *(each for each, _ in running.values())],
+                    time.monotonic(),
+                )
+                chosen = bench.fill(seated) if now < give_up else []
+                for provider in chosen:
+                    # One that hangs must leave time for whoever could stand in for it.
+                    limit = (give_up - now) / (1 + bench.can_replace(provider, seated + chosen))
+                    job = functools.partial(self._consult, provider, limit)
+                    running[self.runtime.start(job)] = provider, now + limit
+                if not running:
+                    return
+                await _any_done(running, min(due for _, due in running.values()) - now)
+                for future, (provider, due) in list(running.items()):
+                    if future.done() or time.monotonic() >= due:
+                        del running[future]
+                        self._count(provider, future)
+        finally:
+            for future in running:
+                future.cancel()
+            asked = len(self.votes) + len(self.lost) + len(running)
+            self.trace.note(asked=asked, votes=len(self.votes), quorum=panel._quorum)
+
+    async def _consult(self, provider: Provider, limit: float) -> Vote | BaseException:
+        """Errors come back as values, since a task's `SystemExit` would stop the event loop."""
+        try:
+            call = functools.partial(provider.function, copy.deepcopy(self.question))
+            said = await self.runtime.call(call, _is_async(provider.function))
+            if inspect.isawaitable(said):  # In `ask`, where this is a thread with no loop.
+                said = asyncio.run(asyncio.wait_for(said, limit))
+            vote = _read(provider.name, said) if isinstance(said, str) else said
+            vote = vote if isinstance(vote, Vote) else Vote(provider.name, vote)
+            canonical(vote.answer)
+            if vote.answer in (None, "") or vote.answer != vote.answer:
+                raise ValueError("no answer")
+            self.panel.normalize(vote.answer)
+        except (Exception, SystemExit) as error:
+            return error
+        return replace(vote, agent=provider.name)  # Nobody votes under another's name.
+
+    def _count(self, provider: Provider, future: Any) -> None:
+        has_ended = future.done() and not future.cancelled()
+        future.cancel()  # Never awaited, as an agent may ignore it.
+        vote = (future.exception() or future.result()) if has_ended else TimeoutError()
+        if isinstance(vote, BaseException):
+            if is_pause(vote):
+                raise vote
+            self.lost[provider.name] = _failures.label(vote)
+            self.trace.lost_vote(provider.name, self.lost[provider.name])
+            provider.breaker.record(0)
+            return
+        self.before_chaos[provider] = vote
+        chaos, agents = self.chaos, self.panel.agents
+        if chaos and (fault := fault_for(chaos, provider.agent, agents, self.reference)):
+            self.faults.append(fault)
+            claim = 1.0 if fault == "overconfident_agent" else vote.confidence
+            vote = Vote(vote.agent, wrong(vote.answer), claim)
+        self.votes[provider] = vote
+        provider.voted(vote.confidence)
+
+    def _in_order(self, votes: Mapping[Provider, Vote]) -> list[Vote]:
+        return [votes[each] for each in self.panel._providers.values() if each in votes]
+
+    def _no_quorum(self) -> NoQuorum:
+        panel, lost = self.panel, ", ".join(f"{n}: {why}" for n, why in sorted(self.lost.items()))
+        return NoQuorum(
+            f"The panel {panel.name} got {len(self.votes)} of the {panel._quorum} votes that it"
+            f" needs ({lost}). There is no answer. Do not guess one; ask again later, or tell the"
+            " user."
+        )
+
+    def _is_misled(self, decision: Decision) -> bool:
+        if not self.faults or not decision.votes:
+            return False
+        panel = self.panel
+        sound = panel._agree(self._in_order(self.before_chaos))
+        is_same = panel.normalize(sound.answer) == panel.normalize(decision.answer)
+        return not (is_same and panel._is_clear(sound))
+
+    def _end(self, outcome: Outcome | None, error: BaseException | None) -> None:
+        review = error.reference if isinstance(error, NeedsReview) else None
+        self.trace.end(outcome, error, review, self.faults)
+        if (run := self.run) is None or outcome is None:
+            return
+        fate = f"is waiting for a person (review {review})" if review else "got no answer"
+        words = f"A question to the panel {self.panel.name} {fate}." if error else None
+        with run._lock:
+            run._flaws.faults += self.faults
+            if error is None:  # This stands in for any reply that one of the agents did not get.
+                run._flaws.replied(())
+            run._flaws.open = [flaw for flaw in run._flaws.open if flaw.tool != self.reference]
+            if outcome != "success":
+                run._flaws.open.append(Flaw(words, "nothing", self.reference))
+
+
+def _read(agent: str, text: str) -> Vote:
+    try:
+        return parse_vote(agent, text)
+    except ValueError:
+        # A sentence may be an apology or an outage's notice, on which agents must not "agree".
+        if len(text.split()) > _BARE_WORDS or "answer" in text.lower():
+            raise
+        return Vote(agent, text.strip())
+
+
+async def _any_done(running: Collection[Any], seconds: float) -> None:
+    with _clock.real_limit(seconds, is_idle=True):
+        if any(map(asyncio.isfuture, running)):
+            await asyncio.wait(running, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        else:
+            futures.wait(list(running), seconds, futures.FIRST_COMPLETED)

@@ -1,0 +1,141 @@
+"""The review queue, in each kind of ledger and from the command line."""
+
+import json
+import pickle
+import signal
+import threading
+
+import pytest
+from pydantic import SecretStr
+from typer.testing import CliRunner
+
+import trueact
+from tests.consensus.test_panel import Says, panel_of
+from tests.support import servers
+from tests.support.flavours import eventually, in_background
+from tests.support.telemetry import run_script
+from trueact import ConfigError, LedgerError, calls
+from trueact._settings import current_ledger
+from trueact.cli import app
+from trueact.consensus import NeedsReview, Record, Vote, find_reviews, get_review, resolve_review
+
+
+def queued(panel, question="q", tenant=None):
+    with trueact.run(tenant=tenant), pytest.raises(NeedsReview, match="no answer yet") as error:
+        panel.ask(question)
+    return pickle.loads(pickle.dumps(error.value)).reference
+
+
+def cli(*arguments, status=0):
+    result = CliRunner().invoke(app, ["reviews", *arguments])
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.fixture(params=["sqlite", "postgres", "valkey"])
+def any_ledger(request):
+    if request.param == "sqlite":
+        yield
+        return
+    with getattr(servers, request.param)() as server:
+        trueact.configure(ledger=server.url)
+        yield
+        current_ledger().close()
+
+
+def test_a_question_queues_once_and_a_persons_answer_holds_for_its_tenant(any_ledger):
+    together = threading.Barrier(4, timeout=20)
+
+    def late(question):
+        together.wait()
+        return "no"
+
+    twins = [in_background(queued, panel_of("yes", late), "q", "acme") for _ in range(4)]
+    [reference] = {twin.result() for twin in twins}
+    [review] = find_reviews()
+    assert (review.id, review.votes) == (reference, (Vote("a", "yes"), Vote("b", "no")))
+    assert len(review.history) == 1
+
+    unanimous = panel_of("yes", "yes")
+    assert queued(unanimous, tenant="acme") == reference  # Asking again cannot dodge the person.
+    resolve_review(reference[:8], "no")
+    for tenant, answer in [("acme", "no"), ("other", "yes"), (None, "yes")]:
+        with trueact.run(tenant=tenant):
+            assert unanimous.ask("q").answer == answer
+    with trueact.run(tenant="acme"):
+        assert panel_of("yes", name="another").ask("q").answer == "yes"
+    assert (calls.find("all"), calls.paused(), calls.purge(0), find_reviews()) == ([], {}, 0, [])
+    assert len(find_reviews(resolved=True, tenant="acme")) == 1
+    trueact.configure(namespace="elsewhere")
+    assert find_reviews(resolved=True) == []
+
+
+def test_a_review_outlives_kill_9_and_is_resolved_from_the_command_line():
+    out, _ = run_script(
+        """
+        import os
+        from trueact.consensus import NeedsReview, Panel
+        try:
+            Panel({"a": lambda _: 41, "b": lambda _: 42}).ask("6 x 7?\\x1b[2J")
+        except NeedsReview as error:
+            print(error.reference, flush=True)
+            os.kill(os.getpid(), 9)
+        """,
+        status=-signal.SIGKILL,
+    )
+    reference = out.strip()
+    assert [each["id"] for each in json.loads(cli("list", "--json"))] == [reference]
+    for shown in (cli("list"), cli("show", reference[:6])):
+        assert "6 x 7?" in shown
+        assert "\x1b" not in shown
+    assert "cannot be empty" in cli("resolve", reference, "null", status=2)
+    assert "No review" in cli("show", "0" * 32, status=2)
+    cli("resolve", reference, "41", "--by", "ann")
+    assert "by ann" in cli("resolve", reference, "42", status=2)
+    assert json.loads(cli("resolve", reference, "42", "--correct", "--json"))["answer"] == 42
+    assert cli("list") == "No waiting reviews.\n"
+
+    agent, record = Says(), Record()
+    panel = panel_of(agent, record=record)
+    assert (panel.ask("6 x 7?\x1b[2J").answer, agent.heard) == (42, [])
+    panel.learn(get_review(reference))
+    assert record.weight(Vote("b", 0)) > record.weight(Vote("a", 0))
+
+
+def test_a_tie_is_never_an_answer_and_an_open_review_teaches_nothing():
+    panel = panel_of("yes", "no", min_margin=0)
+    with pytest.raises(ConfigError, match="has been resolved"):
+        panel.learn(get_review(queued(panel)))
+
+
+def test_an_answer_lapses_with_the_retention_but_a_question_does_not():
+    trueact.configure(retention=0.01)
+    panel = panel_of("yes", "no")
+    waiting = queued(panel, "left open")
+    answered = resolve_review(queued(panel), "yes")
+    eventually(lambda: current_ledger().expired(5))
+    assert [each.id for each in current_ledger().expired(5)] == [answered.id]
+    assert queued(panel) == answered.id
+    assert [each.id for each in find_reviews()] == [waiting, answered.id]
+
+
+def test_a_queue_that_cannot_be_written_is_loud():
+    with servers.valkey() as server:
+        trueact.configure(ledger=server.url)
+        with pytest.raises(LedgerError, match="could not be queued"):
+            panel_of("yes", lambda question: server.kill() or "no").ask("q")
+
+
+def test_secrets_never_reach_the_ledger(tmp_path):
+    question = {"api_key": "hunter2", "card": SecretStr("4242-4242"), "note": "try hunter2"}
+    review = get_review(queued(panel_of("use hunter2", "4242-4242"), question))
+    assert review.question["note"] == "try **********"
+    stored = b"".join(path.read_bytes() for path in tmp_path.glob("ledger.db*"))
+    assert b"try ****" in stored
+    assert b"hunter2" not in stored
+    assert b"4242-4242" not in stored
+
+
+@pytest.mark.parametrize("question", ["x" * 40_000, "\ud800\x00", float("nan")], ids=type)
+def test_awkward_questions_can_be_queued_and_shown(question):
+    assert "AGENT" in cli("show", queued(panel_of("yes", "no"), question))

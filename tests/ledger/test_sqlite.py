@@ -447,7 +447,10 @@ class TestOutage:
         assert charge("a") == "receipt-1"
         assert len(bank.charges) == 1
 
-    def test_if_the_result_is_never_stored_the_call_does_not_run_again(self, flavour, path):
+    @pytest.mark.parametrize("is_repeated", [True, False])
+    def test_a_result_that_is_refused_stops_a_repeat_or_is_stored_later(
+        self, flavour, path, is_repeated
+    ):
         trueact.configure(lease=0.2)
         bank = Bank()
 
@@ -459,12 +462,14 @@ class TestOutage:
             return bank.charge(order)
 
         assert charge("a") == "receipt-1"
-        with pytest.raises(InDoubt):
-            charge("a")
-        assert len(bank.charges) == 1
+        if is_repeated:
+            with pytest.raises(InDoubt):
+                charge("a")
+        assert not stored(State.APPLIED)
         execute(path, "DROP TRIGGER trouble")
-        # In doubt, if the owner met the repeat's record and made its late report in the trouble.
-        eventually(lambda: stored(State.APPLIED) or stored(State.IN_DOUBT))
+        if not is_repeated:
+            eventually(lambda: stored(State.APPLIED))
+        assert len(bank.charges) == 1
 
     @pytest.mark.parametrize("make", [threading.Lock, lambda: b"x" * 2**24], ids=["live", "large"])
     def test_a_result_that_cannot_be_stored(self, flavour, make):

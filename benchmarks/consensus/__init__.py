@@ -1,0 +1,1 @@
+"""Voting, measured on recorded answers."""

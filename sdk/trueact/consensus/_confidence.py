@@ -18,14 +18,16 @@ VOTE_INSTRUCTION = (
 _LABEL = re.compile(
     r"""[*_"'`<]{0,3}(?<![^\W_])(?<!</)(?:
         (?P<aside>reason(?:ing)?|explanation|rationale|justification
-            |(?:wrong|incorrect|other|another|alternative|previous)\ answer)
+            |(?:wrong|incorrect|other|another|alternative|previous|earlier)\ answer)
       | (?P<answer>(?:final[ _])?answer)
       | (?P<confidence>confidence(?:[ _](?:level|score))?(?:\ in\ (?:\w{1,9}\ ){1,2}?answer)?
-            (?:\ ?\((?P<scale>[^()\n]{1,30})\))?)
+            (?:\ ?\((?P<scale>[^()\n]{1,30})\))?
+            |I(?:\ am|'m)(?=\ \d{1,3}%\ (?:confident|sure|certain)(?:\.|\r?$)))
     )(?:
         [*_"'`]{0,3}\ {0,3}[:=\uff1a|>](?:[*_]{1,3}(?!\w))?
+            (?:\s{0,4}the\ (?:\w{1,9}\ )?answer\ is\b:?)?
       | (?P<heading>[*_\ ]{0,4}\r?$)
-      | (?P<prose>\ is\b:?|(?:\ of)?\ (?=\d))
+      | (?P<prose>\ is\b(?!\ (?:not|correct|right|wrong|based|consistent)\b):?|(?:\ of)?\ (?=\d))
     )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
@@ -37,7 +39,7 @@ _WORDS = {
     "low": 0.3,
     "very low": 0.1,
 }
-_WORD = "|".join(_WORDS)
+_WORD = "|".join(map(re.escape, _WORDS))
 _CONFIDENCE = re.compile(
     rf"""(?:(?:{_WORD})[ ,(:-]{{1,4}}|about\ |around\ |approximately\ |[~≈]\ ?)?
     (?P<number>0,\d{{1,9}}+|\d{{1,3}}+(?:\.\d{{1,30}}+|,\d{{1,2}}+)?+|\.\d{{1,30}}+)
@@ -47,12 +49,14 @@ _CONFIDENCE = re.compile(
 )
 # What may follow a confidence. Anything else makes it a range, a ratio or another kind of number.
 _ENDING = re.compile(
-    r" *+(?:$|[.,](?!\d)|[;!|()\]}]|</|[-\u2013\u2014] ++(?!\d)"
+    r" *+(?:$|\.(?!\d)|,(?! ?\d)|[;!|()\]}]|</|[-\u2013\u2014] ++(?!\d)"
     r"|(?:as|because|since|based|given|confident|sure|certain)\b)"
 )
 _SCALE = re.compile(r"(?:\b[01](?:\.0)? ?(?:-|\u2013|to) ?|out of )(\d{1,3})\b|%")
-_WRAPPED = re.compile(r"\$?\\boxed\{(.*)\}\.?\$?|([*_`\"'])((?:(?!\2).)*+)\2", re.DOTALL)
+_BOXED = re.compile(r"[\s*$]*+\\boxed\{((?:[^{}]|\{[^{}]*+\})*+)\}")
+_WRAPPED = re.compile(r"([*_`\"'])((?:(?!\1).)*+)\1", re.DOTALL)
 _OBJECT = re.compile(r'\{\s*+"')
+_KEY_FRILL = re.compile(r"^final[ _]?|[ _]?(?:level|score)$")
 _MAX_OBJECTS = 50
 
 
@@ -66,7 +70,7 @@ def parse_vote(agent: str, text: str) -> Vote:
     text = text.rpartition("</think>")[2].partition("<think>")[0]
     fields = list(_fields(text))
     if any(kind == "answer" for kind, _ in fields):
-        fields = [field for field in fields if field[0] != "prose"]
+        fields = [field for field in fields if field[0] != "passing"]
     confidence_leads = bool(fields) and fields[0][0] == "confidence"
     answer, confidence, pending = "", None, None
     for kind, value in fields:
@@ -95,7 +99,7 @@ def _fields(text: str) -> Iterator[tuple[str, Any]]:
         except (ValueError, RecursionError):
             position = start.end()
             continue
-        members = {key.lower().removeprefix("final_"): value for key, value in found.items()}
+        members = {_KEY_FRILL.sub("", key.lower()): value for key, value in found.items()}
         if "answer" in members:
             yield from _labelled(text[done : start.start()])
             done, answer = position, members["answer"]
@@ -109,40 +113,52 @@ def _fields(text: str) -> Iterator[tuple[str, Any]]:
 
 def _labelled(text: str) -> Iterator[tuple[str, Any]]:
     labels = [label for label in _LABEL.finditer(text) if _is_label(label)]
+    if any(label["answer"] and not _is_passing(label) for label in labels):
+        labels = [label for label in labels if not _is_passing(label)]
     ends = [label.start() for label in labels[1:]] + [len(text)]
     for label, end in zip(labels, ends, strict=False):
         value = text[label.end() : end]
         if label["confidence"]:
-            confidence = _confidence(value, label["scale"] or "")
-            if confidence is not None or not label["prose"]:
-                yield "confidence", confidence
+            yield "confidence", _confidence(value, label["scale"] or "")
         elif label["answer"]:
-            # "The answer is ..." also occurs in reasoning, so it only stands in for a real label.
-            is_prose = label["prose"] and label["answer"].lower() == "answer"
-            yield "prose" if is_prose else "answer", _answer(value, bool(label["prose"]))
+            kind = "passing" if _is_passing(label) else "answer"
+            yield kind, _answer(value, is_sentence=" is" in label[0].lower())
+
+
+def _is_passing(label: re.Match[str]) -> bool:
+    """Reasoning also says "the answer is", so that counts only where no real label does."""
+    return bool(label["prose"]) and (label["answer"] or "").lower() == "answer"
 
 
 def _is_label(label: re.Match[str]) -> bool:
     if label["heading"] is not None:
         before = label.string[max(0, label.start() - 10) : label.start()]
         return not before.rpartition("\n")[2].strip("# ")
-    return not label["prose"] or bool(label["confidence"]) or label["prose"][1:3].lower() == "is"
+    if not label["prose"]:
+        return True
+    if label["confidence"]:
+        return _confidence(label.string[label.end() : label.end() + 200]) is not None
+    return bool(label["answer"]) and "is" in label["prose"].lower()
 
 
 def _answer(value: str, is_sentence: bool) -> str:
     """The rest of the label's line or, if that is blank, the paragraph or code block below."""
-    first, _, rest = value.replace("\r", "").partition("\n")
-    answer = first.strip(" \t*") and first
+    first, _, rest = value.replace("\r\n", "\n").partition("\n")
+    answer = first if first.replace("*", "").strip() else ""
     if not answer and (rest := rest.strip()).startswith("```"):
         return rest.partition("\n")[2].partition("```")[0].strip()
     answer = re.split(r"(?i)</(?:final_)?answer>", answer or rest.partition("\n\n")[0])[0]
+    if boxed := _BOXED.match(answer):
+        return boxed[1].strip()
     if is_sentence:
         answer = re.split(r"\. |,? (?:and my|with|because)(?: |$)", answer)[0]
+    if answer.count("}") > answer.count("{"):  # The end of a Python dict or of broken JSON.
+        answer = answer.rstrip().removesuffix("}")
     for _ in range(3):
         answer = answer.strip().rstrip(",;|([.").removeprefix("**").removesuffix("**")
         answer = re.sub(r"\s(?:[-\u2013\u2014]|#{1,6}|\.? ?[Mm]y)$", "", answer)
         if wrapped := _WRAPPED.fullmatch(answer):
-            answer = wrapped[wrapped.lastindex or 0]
+            answer = wrapped[2]
     return "" if answer.lower().startswith("<your ") else answer.strip()
 
 
@@ -159,6 +175,8 @@ def _confidence(value: str, scale: str = "") -> float | None:
         total = float(stated["total"] or 100)
     elif named := _SCALE.search(scale or (line if "scale" in line else "")):
         total = float(named[1] or 100)
+    elif number == 1 and re.search(r"\blow", line):  # The bottom of a scale that it did not name.
+        return None
     else:
         total = 100 if number > 10 else 1  # A bare 8 could be of 10 or of 100.
     return number / total if total and number <= total else None

@@ -186,7 +186,7 @@ def precondition(flavour, panel):
     ("answers", "refusal"),
     [
         (("Yes.", True, "no"), None),
-        (("no", "no", "yes"), "the panel panel did not approve it"),
+        (("no", "no", "yes"), "the panel 'default' did not approve it"),
         (("maybe", "maybe"), "did not approve it"),
         ((1, 1), "did not approve it"),
         (("yes", "no"), "waiting for a person"),
@@ -299,7 +299,7 @@ def test_the_example_runs_and_its_decisions_are_not_read_as_calls(tmp_path):
     out, _ = run_script((ROOT / "examples/panel.py").read_text(), TRUEACT_SPANS=spans)
     assert out.endswith("Paid: ['order-1', 'order-2']\n")
     written = [json.loads(line)["name"] for line in spans.read_text().splitlines()]
-    assert written.count("decide panel") == 3
+    assert written.count("decide default") == 3
     steps = [step for trace in read_traces([spans], pytest.fail) for step in trace.steps]
     assert [step.name for step in steps] == ["refund"] * 3
 

@@ -95,7 +95,7 @@ class Panel(_Options):
         self,
         agents: Agents,
         *,
-        name: str = "panel",
+        name: str = "default",
         timeout: Duration = 60.0,
         size: int | None = None,
         quorum: int | None = None,
@@ -193,7 +193,7 @@ class Panel(_Options):
                 decision = await _Sitting(self, asked, runtime()).hold()
             except TrueactError as error:
                 return str(error)
-            who = f"the panel {self.name}" if decision.votes else "a reviewer"
+            who = f"the panel {self.name!r}" if decision.votes else "a reviewer"
             return _one_yes(decision.answer) == "yes" or f"{who} did not approve it"
 
         return judge
@@ -263,9 +263,9 @@ class _Sitting:
         if review.answer is not None:
             return Decision(review.answer, 1.0, ())
         error = NeedsReview(
-            f"The panel {panel.name} did not agree, so the question is waiting for a person (review"
-            f" {review.id}). There is no answer yet. Do not guess one or reword the question; tell"
-            " the user, and ask the same question later."
+            f"The panel {panel.name!r} did not agree, so the question is waiting for a person"
+            f" (review {review.id}). There is no answer yet. Do not guess one or reword the"
+            " question; tell the user, and ask the same question later."
         )
         error.reference = review.id
         error.add_note(f"Answer it with `trueact reviews resolve {review.id} ANSWER`.")
@@ -344,7 +344,7 @@ class _Sitting:
     def _no_quorum(self) -> NoQuorum:
         panel, lost = self.panel, ", ".join(f"{n}: {why}" for n, why in sorted(self.lost.items()))
         return NoQuorum(
-            f"The panel {panel.name} got {len(self.votes)} of the {panel._quorum} votes that it"
+            f"The panel {panel.name!r} got {len(self.votes)} of the {panel._quorum} votes that it"
             f" needs ({lost}). There is no answer. Do not guess one; ask again later, or tell the"
             " user."
         )
@@ -363,7 +363,7 @@ class _Sitting:
         if (run := self.run) is None or outcome is None:
             return
         fate = f"is waiting for a person (review {review})" if review else "got no answer"
-        words = f"A question to the panel {self.panel.name} {fate}." if error else None
+        words = f"A question to the panel {self.panel.name!r} {fate}." if error else None
         with run._lock:
             run._flaws.faults += self.faults
             if error is None:  # This stands in for any reply that one of the agents did not get.

@@ -128,7 +128,7 @@ def enqueue(
                 return _describe(record)
     except LedgerError as error:
         raise LedgerError(
-            f"The panel {panel} did not agree, and the question could not be queued for a person."
+            f"The panel {panel!r} did not agree, and the question could not be queued for a person."
             f" There is no answer. {error}"
         ) from error
 

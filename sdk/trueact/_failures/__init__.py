@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from trueact._failures import _kinds
 from trueact._failures._chains import causes, chain, parts, symptoms
 from trueact._failures._fields import lineage, requested_pause, status
+from trueact._failures._kinds import is_throttled
 from trueact._failures._resends import may_have_been_resent, was_resent
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "follows_a_maybe",
     "is_ambiguous",
     "is_slip",
+    "is_throttled",
     "is_unsent",
     "label",
     "lineage",

@@ -95,7 +95,7 @@ def is_ambiguous(error: BaseException) -> bool:
         return (
             not 400 <= code < 500
             or code in _TRY_LATER | _MAYBE_APPLIED
-            or _is_throttled(error)
+            or is_throttled(error)
             or _belies_its_status(error)
         )
     if is_a(error, "grpc.RpcError") and callable(grpc_code := attribute(error, "code")):
@@ -154,7 +154,7 @@ def _belies_its_status(error: BaseException) -> bool:
     return bool(_KEY_SEEN.search(text)) or _has_transport_name(error)
 
 
-def _is_throttled(error: BaseException) -> bool:
+def is_throttled(error: BaseException) -> bool:
     """A rate limit under another status, as GitHub's 403 and AWS's 400 are."""
     found = headers(error)
     return (

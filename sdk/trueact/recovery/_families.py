@@ -3,7 +3,7 @@
 import re
 from http import HTTPStatus
 
-from trueact._failures import _kinds, chain
+from trueact._failures import chain, is_throttled
 from trueact._failures._fields import status
 from trueact.recovery._rules import Family
 
@@ -93,8 +93,8 @@ def _of_exception(error: BaseException) -> Family | None:
     links = list(chain(error))
     for link in links:
         if code := status(link):
-            is_throttled = code in (400, 403) and _kinds._is_throttled(link)
-            return "rate_limit" if is_throttled else _of_status(code, str(link))
+            is_limited = code in (400, 403) and is_throttled(link)
+            return "rate_limit" if is_limited else _of_status(code, str(link))
     types = [_of_words(" ".join(base.__name__ for base in type(e).__mro__)) for e in links]
     if telling := [family for family in types if family not in _VAGUE]:
         return telling[0]

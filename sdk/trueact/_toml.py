@@ -1,11 +1,14 @@
 """Reading and writing the TOML files of rules that people edit."""
 
 import codecs
+import hashlib
 import json
 import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -56,6 +59,32 @@ def dump_toml(table: Mapping[str, Any]) -> str:
     head = {key: value for key, value in table.items() if key != "rule"}
     blocks = [_pairs(head), *(["[[rule]]", *_pairs(rule)] for rule in table.get("rule", ()))]
     return "\n\n".join(map("\n".join, blocks)) + "\n"
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A kind of file whose first line has a checksum, so that a person's edits are not lost."""
+
+    made: str  # Such as "mined".
+    heading: str
+
+    def write(self, path: Path, body: str) -> None:
+        path.write_text(self._signed(body), "utf-8")
+
+    def check_place(self, path: Path, force: bool) -> None:
+        """Raises `ConfigError` unless such a file may go there."""
+        if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+            raise ConfigError(f"{path}: --out takes a file in a folder that exists.")
+        if not force and path.exists():
+            text = path.read_text("utf-8-sig", errors="replace")
+            if text and text != self._signed(text.partition("\n")[2]):
+                raise ConfigError(
+                    f"{path} was edited, or was not {self.made}. Give another --out, or --force."
+                )
+
+    def _signed(self, body: str) -> str:
+        checksum = hashlib.sha256(body.encode()).hexdigest()[:16]
+        return f"# {self.heading} Checksum: {checksum}\n{body}"
 
 
 def which_rule(rules: Any, number: int) -> str:

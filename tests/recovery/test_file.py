@@ -29,6 +29,7 @@ BAD = {
     "call_first needs `tool`": STOP.replace("stop", "call_first"),
     "switch_tool needs `tool`": STOP.replace("stop", "switch_tool"),
     "use_cached needs `max_age`": STOP.replace("stop", "use_cached"),
+    "a finite number": STOP.replace("stop", "use_cached") + "max_age = inf",
     "wait: Input should be": STOP.replace("stop", "retry") + "wait = nan",
     "two rules have the id 'a'": STOP + STOP.removeprefix("format = 1\n"),
 }

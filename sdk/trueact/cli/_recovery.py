@@ -33,13 +33,13 @@ def mine(
 ) -> None:
     """Contrast runs that met the same error, and write rules for a person to review."""
     from trueact.recovery import _mine
-    from trueact.recovery._file import check_place, save_mined
+    from trueact.recovery._file import MINED, dump_rules
 
     endpoint = chosen_endpoint(model, model_url)
     path = Path(out) if out is not None else None if as_json else Path("rules.toml")
     try:
         if path:
-            check_place(path, force)
+            MINED.check_place(path, force)
         found = _mine.mine(traces_in(files))
         rules = found.rules
         for number, rule in enumerate(rules):
@@ -49,8 +49,8 @@ def mine(
                 say(f"Kept the standard advice from {rule.id} on. {error}", error=True)
                 break
         if path and rules:
-            check_place(path, force)  # Again, since a model takes its time.
-            save_mined(rules, path)
+            MINED.check_place(path, force)  # Again, since a model takes its time.
+            MINED.write(path, dump_rules(rules))
     except (ConfigError, OSError) as error:
         cause = f"{path}: {error.strerror}." if isinstance(error, OSError) else error
         say(f"Error: {cause}", error=True)

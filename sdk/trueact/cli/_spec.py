@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trueact._errors import ConfigError, TrueactError
+from trueact._toml import Generated
 from trueact.cli._diagnose import traces_in
 from trueact.cli._model import ModelName, ModelTimeout, ModelUrl, chosen_endpoint
 from trueact.cli._terminal import inline, say
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="Make the spec files that audits read.")
 
-_HEADER = "# Extracted by a model: check each rule against its source. Checksum: "
+_EXTRACTED = Generated("extracted", "Extracted by a model: check each rule against its source.")
 
 
 @app.command()
@@ -42,17 +43,17 @@ def extract(
         agents = _extract.agents_in(traces_in(files), max_prompts)
         questions = [_extract.question_about(agent, endpoint) for agent in agents]
         paths = [Path(out)]
-        _check_place(paths[0], force or len(agents) > 1)
+        _EXTRACTED.check_place(paths[0], force or len(agents) > 1)
         if len(agents) > 1:
             paths = [paths[0].with_stem(f"{paths[0].stem}-{agent.id}") for agent in agents]
             for path in paths:
-                _check_place(path, force)
+                _EXTRACTED.check_place(path, force)
         cache = _cache.Cache(_cache.FOLDER)
         written = 0
         for agent, question, path in zip(agents, questions, paths, strict=True):
             say(f"Prompt {agent.id}, first in {agent.first_seen}. Traces: {agent.traces}.")
             found = _extract.extract(agent, question, cache, model_timeout)
-            _check_place(path, force)  # Again, since a model takes its time.
+            _EXTRACTED.check_place(path, force)  # Again, since a model takes its time.
             written += _write(found, path)
     except OSError as error:
         say(f"Error: {error.filename or out}: {error.strerror}.", error=True)
@@ -62,23 +63,6 @@ def extract(
         raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
     if written < len(agents):
         raise typer.Exit(1)
-
-
-def _signed(body: str) -> str:
-    from trueact.audit._cache import digest
-
-    return f"{_HEADER}{digest(body)[:16]}\n{body}"
-
-
-def _check_place(path: Path, force: bool) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise ConfigError(f"{path}: --out takes a file in a folder that exists.")
-    if not force and path.exists():
-        text = path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
-        if text != _signed(text.partition("\n")[2]):
-            raise ConfigError(
-                f"{path} was edited, or was not extracted. Give another --out, or --force."
-            )
 
 
 def _write(found: "Extraction", path: Path) -> bool:
@@ -93,6 +77,6 @@ def _write(found: "Extraction", path: Path) -> bool:
     for text, why in found.dropped:
         say(f"  Dropped {inline(text, 80)}: {why}")
     if rules:
-        path.write_text(_signed(dump_spec(found.spec)), "utf-8")
+        _EXTRACTED.write(path, dump_spec(found.spec))
     say(f"  Wrote {path}. Read it before you rely on it." if rules else "  Wrote no file.")
     return bool(rules)

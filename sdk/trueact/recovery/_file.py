@@ -1,26 +1,25 @@
 """The rule file. docs/recovery.md describes each field."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from trueact._errors import ConfigError, suggest
-from trueact._toml import dump_toml, load_toml, which_rule
+from trueact._errors import suggest
+from trueact._toml import Generated, dump_toml, load_toml, which_rule
 from trueact.recovery._rules import Condition, Rule
 
 FORMAT = 1
 MAX_RULES = 1000
+MINED = Generated("mined", "Mined from traces: read each rule, then test it.")
 
-# The actions that take each key, and whether they need it.
-_TAKEN_BY = {
-    "tool": (("call_first", "switch_tool"), True),
-    "max_age": (("use_cached",), True),
-    "arguments": (("fix_arguments", "call_first", "ask_user"), False),
-    "wait": (("retry",), False),
+# The actions that need each key, and the others that may have it.
+_TAKEN_BY: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "tool": (("call_first", "switch_tool"), ()),
+    "max_age": (("use_cached",), ("switch_tool",)),
+    "arguments": ((), ("fix_arguments", "call_first", "ask_user")),
+    "wait": ((), ("retry",)),
 }
 _KEYS = {
     "when": Condition.model_fields,
@@ -53,27 +52,6 @@ def dump_rules(rules: Iterable[Rule]) -> str:
     return text
 
 
-def save_mined(rules: Iterable[Rule], path: Path) -> None:
-    path.write_text(_signed(dump_rules(rules)), "utf-8")
-
-
-def check_place(path: Path, force: bool) -> None:
-    """Raises `ConfigError` unless mined rules may go there."""
-    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
-        raise ConfigError(f"{path}: --out takes a file in a folder that exists.")
-    if not force and path.exists():
-        text = path.read_text("utf-8-sig", errors="replace")
-        if text and text != _signed(text.partition("\n")[2]):
-            raise ConfigError(
-                f"{path} was edited, or was not mined. Give another --out, or --force."
-            )
-
-
-def _signed(body: str) -> str:
-    checksum = hashlib.sha256(body.encode()).hexdigest()[:16]
-    return f"# Mined from traces: read each rule, then test it. Checksum: {checksum}\n{body}"
-
-
 def _rules(table: dict[str, Any]) -> list[Rule]:
     rules, seen = _File.model_validate(table).rule, set()
     for rule in rules:
@@ -87,12 +65,13 @@ def _rules(table: dict[str, Any]) -> list[Rule]:
 
 def _misfit(rule: Rule) -> str | None:
     action = rule.action
-    for key, (actions, is_needed) in _TAKEN_BY.items():
+    for key, (needing, allowing) in _TAKEN_BY.items():
+        actions = needing + allowing
         is_given = getattr(rule, key) not in (None, "", ())
         if is_given and action not in actions:
             hint = " The tool that failed goes in `when`." * (key == "tool")
             return f"`{key}` is for {' or '.join(actions)}, and not for {action}.{hint}"
-        if is_needed and not is_given and action in actions:
+        if not is_given and action in needing:
             return f"{action} needs `{key}`"
     if Condition() in rule.unless:
         return "an empty condition in `unless` always holds, so the rule would never apply"

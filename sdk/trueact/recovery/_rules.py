@@ -32,7 +32,7 @@ class Situation:
     family: Family
     message: str
     is_write: bool
-    failures: int = 1  # Of this very call in this run, this one included.
+    failures: int = 1  # How often this same call has failed in the run, counting this time.
     succeeded: Collection[str] = ()  # The tools that have worked so far in this run.
 
 
@@ -41,13 +41,13 @@ class _Table(BaseModel):
 
 
 class Condition(_Table):
-    """Holds if all that it gives holds."""
+    """Holds if every field that is set matches the situation."""
 
-    tool: str | None = None  # A glob.
+    tool: str | None = None  # A glob for the failed tool's name.
     family: Family | None = None
-    message: str | None = None  # Words in the error, in any case. `*` stands for anything.
+    message: str | None = None  # Text in the error, ignoring case. `*` matches any text.
     is_write: bool | None = None
-    failures: Annotated[int, Field(ge=1)] | None = None  # At least this many.
+    failures: Annotated[int, Field(ge=1)] | None = None  # The fewest failures of this call.
     after: str | None = None  # A glob for a tool that has already worked.
 
     def holds(self, situation: Situation) -> bool:
@@ -63,30 +63,31 @@ class Condition(_Table):
 
 class Side(_Table):
     count: int = 0
-    places: tuple[str, ...] = ()  # Some of them, each as "file:trace:message".
+    places: tuple[str, ...] = ()  # A sample of the runs, each as "file:trace:message".
 
 
 class Evidence(_Table):
-    """Runs that met the error and took this action: those that went well, and the others."""
+    """The runs that met the error and took this action, split by whether it went well."""
 
     model_config = ConfigDict(populate_by_name=True)
 
-    for_: Side = Field(Side(), alias="for")
+    for_: Side = Field(default=Side(), alias="for")
     against: Side = Side()
 
 
 class Rule(_Table):
     id: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
     when: Condition
-    unless: tuple[Condition, ...] = ()  # Any one of them sets the rule aside.
+    unless: tuple[Condition, ...] = ()  # The rule does not apply if any of these holds.
     action: Remedy
-    tool: str | None = None  # For `call_first` and `switch_tool`.
-    arguments: tuple[str, ...] = ()  # Those to look at, or to ask the user about.
+    tool: str | None = None  # The other tool, for `call_first` and `switch_tool`.
+    arguments: tuple[str, ...] = ()  # The arguments to correct, or to ask the user about.
     wait: Annotated[float, Field(ge=0, le=300)] | None = None  # For `retry`, in seconds.
-    max_age: Annotated[float, Field(gt=0)] | None = None  # For `use_cached`, in seconds.
-    changes: tuple[Change, ...] = ()  # If any, a person must agree first.
-    advice: str = ""  # For the model.
-    verdict: Literal["helpful", "harmful", "unproven"] | None = None  # From `recovery test`.
+    # The oldest data that `use_cached` or `switch_tool` may give, in seconds.
+    max_age: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    changes: tuple[Change, ...] = ()  # What the action changes. A person must agree to it first.
+    advice: str = ""  # Given to the model with the error.
+    verdict: Literal["helpful", "harmful", "unproven"] | None = None  # Set by `recovery test`.
     evidence: Evidence = Evidence()
 
     def applies(self, situation: Situation) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import json
+from datetime import UTC, datetime
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.bank import Bank
 from tests.support.telemetry import spans_in
 from trueact import Policy, Retry, _clock, _names, verified
 from trueact._hooks.dispatch import Request, dispatch, dispatch_async
+from trueact.recovery import Dated, Fallback
 from trueact.recovery._apply import MAX_RETRIES
 from trueact.recovery._ending import Ending
 from trueact.recovery._file import dump_rules
@@ -245,6 +247,7 @@ def test_a_cached_result_is_labelled_bounded_and_the_tenants_own(ask, rules, tel
     ("policy", "errors"),
     [
         (READ, [Http(403)]),
+        (READ, [Http(403, "quota withdrawn"), Http(503)]),
         (READ, [Http(404), Http(503)]),
         (READ.model_copy(update={"kind": "idempotent"}), [Http(503)]),
     ],
@@ -261,6 +264,57 @@ def test_a_read_switches_to_a_known_read(ask, rules, mirror):
     [result] = ask([verified(READ)(charging(Bank(Http(503))))], CHARGE)
     assert "data from charge_mirror" in result.text
     assert "receipt-mirror-a" in result.text
+
+
+@pytest.fixture
+def snapshot():
+    """A read that takes its answer from the order: the data's age in seconds, or "pause"."""
+
+    @verified(kind="read")
+    def charge_snapshot(order):
+        if order == "pause":
+            raise importlib.import_module("langgraph.errors").GraphInterrupt()
+        return Dated("rows", datetime.fromtimestamp(_clock.now() - order, UTC))
+
+    yield {"action": "switch_tool", "tool": "charge_snapshot"}
+    _names._tools.pop(charge_snapshot._self_tool)
+
+
+@pytest.mark.parametrize(
+    ("max_age", "age", "is_given"),
+    [(None, 7200, False), (9000, 7200, True), (60, 120, False), (60, -7200, False)],
+)
+def test_a_switch_is_bounded_by_max_age(rules, run, snapshot, max_age, age, is_given):
+    trueact.instrument(rules=rules({**snapshot, "max_age": max_age}))
+    response = call(verified(READ)(charging(Bank(Http(503)))), order=age)
+    assert (response.dated is not None, response.error is None) == (is_given, is_given)
+
+
+def test_a_substitutes_pause_passes_through(rules, run, snapshot):
+    from langgraph.errors import GraphInterrupt
+
+    trueact.instrument(rules=rules(snapshot))
+    with pytest.raises(GraphInterrupt):
+        call(verified(READ)(charging(Bank(Http(503)))), order="pause")
+
+
+def test_a_stopped_tool_is_no_substitute(rules, run, mirror):
+    stop = {"when": {"tool": "charge_mirror"}, "action": "stop"}
+    trueact.instrument(rules=rules(stop, {"action": "switch_tool", "tool": "charge_mirror"}))
+    call(charging(Bank(Http(403))), "charge_mirror")
+    response = call(verified(READ)(charging(Bank(Http(503)))))
+    assert "tell the user that it failed" in response.error
+    assert "charge_mirror" not in response.error
+
+
+@pytest.mark.parametrize(("error", "age"), [(Http(503), 120), (RuntimeError(), 0)])
+def test_a_rule_cannot_get_round_a_tools_own_fallback(rules, run, error, age):
+    fallback = Fallback(max_age=60, changes="scope")
+    tool = verified(READ, fallback=fallback)(charging(Bank("ok", error)))
+    trueact.instrument(rules=rules({"action": "use_cached", "max_age": 600}))
+    assert call(tool).value == "receipt-1"
+    _clock.sleep(age)
+    assert call(tool).error
 
 
 @pytest.mark.parametrize("kind", ["write", "read"])
@@ -336,18 +390,35 @@ def test_no_rule_overrides_the_promises(ask, rules, mirror, hostile):
 
 @pytest.mark.parametrize("fault", ["lost_reply", "late_commit"])
 def test_without_the_check_a_hostile_rule_charges_twice(ask, rules, monkeypatch, fault):
-    monkeypatch.setattr(Ending, "may_have_written", False)
+    monkeypatch.setattr(Ending, "may_be_resent", True)
     bank, _ = under_fault(ask, rules(HOSTILE["retry"]), "none", fault)
     assert len(bank.charges) == 2
 
 
 @pytest.mark.parametrize("is_decorated", [True, False])
-@pytest.mark.parametrize("error", [RuntimeError("upstream timed out"), KeyError("id"), OSError()])
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("upstream timed out"),
+        KeyError("id"),
+        OSError(),
+        Http(404),
+        ValueError("invalid"),
+    ],
+)
 def test_an_error_that_may_follow_the_write_is_not_retried(rules, run, is_decorated, error):
     bank = Bank(("after", error))
     trueact.instrument(rules=rules(RETRY))
     tool = verified(charging(bank)) if is_decorated else charging(bank)
     assert "may have taken effect" in call(tool).error
+    assert len(bank.charges) == 1
+
+
+def test_a_write_that_was_never_sent_is_retried(rules, run):
+    bank = Bank(Http(429))
+    tool = verified(no_effect=trueact.unsent, retry=Retry(attempts=1))(charging(bank))
+    trueact.instrument(rules=rules(RETRY))
+    assert call(tool).value == "receipt-2"
     assert len(bank.charges) == 1
 
 

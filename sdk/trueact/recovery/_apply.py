@@ -114,8 +114,10 @@ class LiveRules:
                 _note(rule, name, "observed")
                 return ending.delivery
             has_stopped = rule.action == "stop" and memory.stop(name, rule, ending)
-            is_safe_retry = rule.action == "retry" and ending.would_verify_a_repeat
-            if ending.may_have_written and not is_safe_retry:
+            is_safe = (
+                ending.may_be_resent if rule.action == "retry" else not ending.may_have_written
+            )
+            if not is_safe:
                 _note(rule, name, "applied" if has_stopped else "overruled")
                 return _with_error(request, ending, _DOUBT)
             if rule.id not in approved and (refusal := await _ask(rule, request, ending, runtime)):
@@ -128,10 +130,12 @@ class LiveRules:
                 await runtime.sleep(wait)
                 retries += 1
                 continue
-            if (dated := await stand_in(rule, request, ending, key, runtime)) is not None:
+            is_barred = rule.tool in memory.stopped
+            dated = None if is_barred else await stand_in(rule, request, ending, key, runtime)
+            if dated is not None:
                 _note(rule, name, "applied")
-                return Response(str(dated))
-            if rule.action == "stop" and not has_stopped:
+                return Response(str(dated), dated=dated)
+            if is_barred or (rule.action == "stop" and not has_stopped):
                 _note(rule, name, "advised")
                 return _with_error(request, ending, _TELL)
             _note(rule, name, "applied" if has_stopped else "advised")

@@ -91,7 +91,16 @@ class Ending:
         return is_ambiguous or not self.is_rejection or any(c.effect == "unknown" for c in earlier)
 
     @property
-    def would_verify_a_repeat(self) -> bool:
+    def may_be_resent(self) -> bool:
+        """A write needs proof: a second request, or a bug, can say no after the first landed."""
+        if self._would_verify_a_repeat:
+            return True
+        error = self.delivery.error
+        is_settled = self.policy is not None and error is not None and _failures.is_ambiguous(error)
+        return (is_settled or not self.is_write) and not self.may_have_written
+
+    @property
+    def _would_verify_a_repeat(self) -> bool:
         """Whether the very same call, made again, would be sent only once proven absent."""
         policy, effects = self.policy, {call.effect for call in self.calls if call.reference}
         can_check = policy and policy.postcondition and policy.settle is not None

@@ -92,7 +92,7 @@ class LastGood:
 
     def find(self, key: str | None, max_age: float) -> Dated[Any] | None:
         began, text = self._kept.get(key or "", (0.0, ""))
-        if text and -_CLOCK_SKEW <= _clock.now() - began <= max_age:
+        if text and is_within(began, max_age):
             with contextlib.suppress(Unencodable):
                 return Dated(decode(text), datetime.fromtimestamp(began, UTC), "an earlier call")
         return None
@@ -134,8 +134,13 @@ def key_for(
     return digest(settings().namespace, run.tenant, conversation, tool, what)
 
 
-def is_withdrawn(error: BaseException) -> bool:
-    return any(status(link) in _WITHDRAWN for link in _failures.chain(error))
+def is_within(when: float, max_age: float) -> bool:
+    """A date in the future is a mistake, and would pass old data off as new."""
+    return -_CLOCK_SKEW <= _clock.now() - when <= max_age
+
+
+def is_withdrawn(error: BaseException | None) -> bool:
+    return error is not None and any(status(link) in _WITHDRAWN for link in _failures.chain(error))
 
 
 def announce(
@@ -210,7 +215,7 @@ class Standby:
                     f"The fallback of {self._tool.label} must say how old its data is: return"
                     " trueact.recovery.Dated(value, as_of)."
                 ) from error
-            if -_CLOCK_SKEW <= _clock.now() - dated.as_of.timestamp() <= self._fallback.max_age:
+            if is_within(dated.as_of.timestamp(), self._fallback.max_age):
                 return replace(dated, source=dated.source or name)
             problem = "gave data that is older than max_age, or dated in the future"
         error.add_note(f"The fallback, {name}, {problem}.")

@@ -9,6 +9,7 @@ from opentelemetry import trace
 
 from trueact import _clock, _names
 from trueact._context import dispatching
+from trueact._conventions import is_pause
 from trueact._decorator import tool_of
 from trueact._enforce import Enforced
 from trueact._hooks.dispatch import Request
@@ -16,7 +17,7 @@ from trueact._run import active_run
 from trueact._runtimes import EventLoop, Runtime
 from trueact._tool import Tool
 from trueact.recovery._ending import Ending
-from trueact.recovery._fallback import Dated, announce, key_for, last_good
+from trueact.recovery._fallback import Dated, announce, is_withdrawn, is_within, key_for, last_good
 from trueact.recovery._rules import Rule
 
 _DEFAULT_MAX_AGE = 3600.0
@@ -34,15 +35,15 @@ def cache_key(request: Request) -> str | None:
 def remember(key: str | None, ending: Ending, began: float) -> None:
     if ending.worked:
         last_good.keep(key, ending.delivery.value, began)
-    elif not ending.is_open_to_rules or ending.is_rejection:
+    elif not ending.is_open_to_rules or ending.is_rejection or is_withdrawn(ending.delivery.error):
         last_good.forget(key)  # Old data would undo a revocation or a deletion.
 
 
 async def stand_in(
     rule: Rule, request: Request, ending: Ending, key: str | None, runtime: Runtime
 ) -> Dated[Any] | None:
-    if not ending.is_read:
-        return None
+    if not ending.is_read or (ending.policy and ending.policy.fallback):
+        return None  # A rule must not get round the `max_age` and `changes` of a tool's own.
     max_age = rule.max_age or _DEFAULT_MAX_AGE
     action: Literal["use_cached", "switch_tool"]
     if rule.action == "use_cached":
@@ -51,7 +52,7 @@ async def stand_in(
         action, dated = "switch_tool", await _from_another(rule.tool, request, runtime)
     else:
         return None
-    if dated is None or _clock.now() - dated.as_of.timestamp() > max_age:
+    if dated is None or not is_within(dated.as_of.timestamp(), max_age):
         return None
     announce(dated, request.name, action, trace.INVALID_SPAN)  # The rule has an event of its own.
     if (run := active_run()) is not None:
@@ -72,6 +73,8 @@ async def _from_another(name: str | None, request: Request, runtime: Runtime) ->
     began = datetime.fromtimestamp(_clock.now(), UTC)
     body = functools.partial(tool.function, **request.arguments)
     delivery, state = await Enforced(tool, body, None, runtime).deliver(), dispatching.get()
+    if delivery.error is not None and is_pause(delivery.error):
+        raise delivery.error
     if state is None or not Ending(delivery, state.calls, tool.policy).worked:
         return None
     dated = delivery.value if isinstance(delivery.value, Dated) else Dated(delivery.value, began)

@@ -165,6 +165,14 @@ def test_verdicts(pairs, among, verdict, reason):
     assert reason in proof.reason
 
 
+@pytest.mark.parametrize(("protection", "is_hinted"), [("none", True), ("read", False)])
+def test_a_mined_retry_says_when_its_tool_is_not_declared_a_read(protection, is_hinted):
+    mined = Rule(id="r", when={}, unless=[{"is_write": True}], action="retry")
+    step = Step("tool", "stock", error="504", protection=(protection,))
+    failed = Trial(fault=None, seed=1, outcome="reported", steps=(step,))
+    assert ('kind="read"' in _proof.weigh(mined, [], [(failed, failed)], 1).reason) == is_hinted
+
+
 def test_faults_come_from_when_and_share_no_seed():
     rules = [
         rule(family="rate_limit", tool="get_*"),

@@ -13,7 +13,7 @@ from trueact.campaign._journal import own_folder
 from trueact.campaign._trial import Trial
 from trueact.chaos._faults import KINDS
 from trueact.recovery._file import dump_rules
-from trueact.recovery._rules import Rule
+from trueact.recovery._rules import Condition, Rule
 from trueact.traces._model import Step
 
 Verdict = Literal["helpful", "harmful", "unproven"]
@@ -163,6 +163,14 @@ def _counts(rule: Rule, without: Trial, trial: Trial) -> bool:
 
 def _why_never(rule: Rule, tried: Sequence[tuple[Trial, Trial]]) -> str:
     hows = {how for _, trial in tried for _, how in trial.recoveries}
+    spares_writes = rule.when.is_write is False or Condition(is_write=True) in rule.unless
+    failed = [step for _, trial in tried for step in _failures(rule, trial)]
+    are_writes = bool(failed) and not any({"read", "idempotent"} & {*s.protection} for s in failed)
+    if are_writes and (spares_writes or (rule.action == "retry" and "overruled" in hows)):
+        return (
+            f"{failed[0].name} counts as a write, which may have taken effect. If it only reads,"
+            ' declare it kind="read", with @verified or a policy'
+        )
     if held_back := [why for how, why in _HELD_BACK.items() if how in hows]:
         return held_back[0]
     if not tried:
@@ -176,4 +184,8 @@ def _calls(rule: Rule, trial: Trial) -> list[Step]:
 
 
 def _fails(rule: Rule, trial: Trial) -> bool:
-    return any(step.error or step.outcome == "reported" for step in _calls(rule, trial))
+    return bool(_failures(rule, trial))
+
+
+def _failures(rule: Rule, trial: Trial) -> list[Step]:
+    return [step for step in _calls(rule, trial) if step.error or step.outcome == "reported"]

@@ -1,6 +1,6 @@
 """Train a causal model on `trueact recovery export`: supervised, then by preference (DPO).
 
-    pip install 'trueact[train]'
+    pip install ".[train]"
     trueact recovery export traces/ --out data
     python examples/train_recovery.py data --model HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -24,7 +24,7 @@ try:
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 except ImportError as error:
-    sys.exit(f"{error}. This example needs: pip install 'trueact[train]'")
+    sys.exit(f"{error}. This example needs: pip install ".[train]"")
 
 SIDES = ("completion", "chosen", "rejected")
 PLAIN_TEMPLATE = (

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from inspect import BoundArguments, Parameter
 from typing import Any
 
@@ -187,6 +188,10 @@ class Arguments:
             return digest(form) == digest(self._form(name, parameter.default))
         except Unencodable:
             return False
+
+
+# The call whose precondition is running, for one that must know more than the values.
+vetted: ContextVar[tuple[Tool, Arguments] | None] = ContextVar("trueact_vetted", default=None)
 
 
 def _is_simple(value: object) -> bool:

@@ -1,5 +1,6 @@
 """One call of a tool: what enforcing and observing have in common."""
 
+import contextlib
 import functools
 import sys
 from abc import ABC, abstractmethod
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trueact import _answers, _failures
-from trueact._arguments import Arguments
+from trueact._arguments import Arguments, vetted
 from trueact._call import Call, Outcome, effect_of
 from trueact._commands import Attempt, Intent
 from trueact._context import dispatching, open_frame
@@ -90,6 +91,7 @@ class Invocation(ABC):
             return _answers.signed(Refused(CUT_OFF), tool, reference, "")
         if tool.precondition is None:
             return None
+        token = vetted.set((tool, self._arguments))
         try:
             values = self._arguments.snapshot()
             verdict = await self._performer.consult(tool.precondition, values, None)
@@ -100,6 +102,9 @@ class Invocation(ABC):
                 raise
             reason = f"its precondition raised {_failures.label(error)}"
             return _answers.refusal(tool, reference, reason, error)
+        finally:
+            with contextlib.suppress(ValueError):  # A dropped coroutine closes in another context.
+                vetted.reset(token)
         if verdict is True:
             return None
         reason = verdict if verdict and isinstance(verdict, str) else "its precondition is not met"

@@ -149,5 +149,5 @@ def test_order_plays_no_part(method):
         shuffled = random.sample(votes, len(votes))
         one, other = (agree(cast, method=method, **ring) for cast in (votes, shuffled))
         assert (one.answer, one.margin) == (other.answer, other.margin)
-        assert 0 < one.margin <= 1
+        assert 0 <= one.margin <= 1
         assert list(other.votes) == [one.votes[votes.index(vote)] for vote in shuffled]

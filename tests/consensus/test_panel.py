@@ -159,7 +159,7 @@ def test_the_best_of_the_benched_are_recalled_for_a_quorum():
     assert [voters(panel.ask("q")) for _ in range(6)][4:] == [["a", "b", "c"], ["b", "c"]]
 
 
-@pytest.mark.parametrize(("learns", "left"), [(False, "abce"), (True, "abcd")])
+@pytest.mark.parametrize(("learns", "left"), [(False, "abcde"), (True, "abcd")])
 def test_feedback_benches_the_liar_and_keeps_the_modest_agent(learns, left):
     record = Record()
     panel = panel_of("yes", "yes", "yes", Says("yes", 0.2), Says("no", 1.0), record=record)
@@ -202,7 +202,7 @@ def test_only_an_agreed_yes_lets_a_tool_send(flavour, run, answers, refusal):
     else:
         charge("order-1")
     assert len(bank.requests) == len(bank.charges) == (refusal is None)
-    asked = {"question": "Due?", "arguments": {"order": "order-1", "amount": 10}}
+    asked = {"question": "Due?", "tool": "charge", "arguments": {"order": "order-1", "amount": 10}}
     assert panel.agents["a"][0].heard == [asked]
 
 

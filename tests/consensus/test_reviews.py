@@ -1,5 +1,6 @@
 """The review queue, in each kind of ledger and from the command line."""
 
+import asyncio
 import json
 import pickle
 import signal
@@ -14,10 +15,18 @@ from tests.consensus.test_panel import Says, panel_of
 from tests.support import servers
 from tests.support.flavours import eventually, in_background
 from tests.support.telemetry import run_script
-from trueact import ConfigError, LedgerError, calls
+from trueact import ConfigError, LedgerError, Refused, calls
 from trueact._settings import current_ledger
 from trueact.cli import app
-from trueact.consensus import NeedsReview, Record, Vote, find_reviews, get_review, resolve_review
+from trueact.consensus import (
+    Decision,
+    NeedsReview,
+    Record,
+    Vote,
+    find_reviews,
+    get_review,
+    resolve_review,
+)
 
 
 def queued(panel, question="q", tenant=None):
@@ -139,3 +148,75 @@ def test_secrets_never_reach_the_ledger(tmp_path):
 @pytest.mark.parametrize("question", ["x" * 40_000, "\ud800\x00", float("nan")], ids=type)
 def test_awkward_questions_can_be_queued_and_shown(question):
     assert "AGENT" in cli("show", queued(panel_of("yes", "no"), question))
+
+
+def test_a_yes_covers_one_tool_and_its_arguments_whose_secrets_stay_out(flavour, tmp_path):
+    sent, agent = [], Says("yes")
+    panel = panel_of(agent, "no")
+    approves = (panel.approves_async if flavour.is_async else panel.approves)("Due?")
+
+    def tool(name):
+        def body(pin, memo="", cls="economy"):
+            sent.append(name)
+
+        async def async_body(pin, memo="", cls="economy"):
+            body(pin)
+
+        guard = trueact.verified(name=name, precondition=approves, secrets="pin")
+        if flavour.is_async:
+            guarded = guard(async_body)
+            return lambda *arguments: asyncio.run(guarded(*arguments))
+        return guard(body)
+
+    def refused(call, *arguments):
+        with trueact.run(), pytest.raises(Refused, match="waiting for a person"):
+            call(*arguments)
+
+    refund, charge, memo = (
+        tool(f"refund{flavour.is_async}"),
+        tool(f"charge{flavour.is_async}"),
+        "is x7319",
+    )
+    refused(refund, "x7319", memo)
+    [review] = find_reviews()
+    assert review.question["arguments"]["memo"] == "is **********"
+    assert agent.heard[0]["arguments"]["pin"] == "**********"
+    assert b"x7319" not in b"".join(path.read_bytes() for path in tmp_path.glob("ledger.db*"))
+
+    resolve_review(review.id, "yes")
+    refused(charge, "x7319", memo)
+    refused(refund, "x0000", memo)
+    refused(refund, "x7319", memo, "first")
+    with trueact.run():
+        refund("x7319", memo)
+    assert sent == [f"refund{flavour.is_async}"]
+
+
+@pytest.mark.parametrize("method", ["cp-wbft", "cp-wbft-prompt"])
+def test_the_exchange_does_not_hide_a_narrow_lead_from_review(method):
+    doubters = [Says("no", 0.89), Says("no", 0.89)]
+    queued(panel_of(Says("yes", 0.9), *doubters, method=method))
+    clear = panel_of(Says("yes", 0.85), Says("no", 0.6), Says("no", 0.6), method=method).ask("r")
+    assert (clear.answer, clear.margin) == ("yes", 0.25)
+
+
+def test_a_confident_minority_cannot_win_by_the_benching_of_those_who_admit_doubt():
+    panel = panel_of(*[Says("wrong", 1.0)] * 2, *[Says("right", 0.4)] * 3, min_margin=0)
+    assert {panel.ask(number).answer for number in range(12)} == {"right"}
+
+
+def test_a_review_cannot_be_reached_as_a_call():
+    reference = queued(panel_of("yes", "no"))
+    assert CliRunner().invoke(app, ["calls", "show", reference]).exit_code == 2
+    assert CliRunner().invoke(app, ["calls", "list"]).output.count(reference[:8]) == 0
+
+
+def test_a_dispute_recalls_neither_an_agent_that_is_down_nor_one_proven_wrong():
+    down, liar = Says(OSError()), Says("no", 1.0)
+    panel = panel_of("yes", "yes", "no", down, liar, min_margin=0, cooldown=3600)
+    for number in range(8):
+        panel.learn(Decision("yes", 1, (Vote("a", "yes"), Vote("e", "no"))), "yes")
+        panel.ask(number)
+    asked = len(down.heard), len(liar.heard)
+    assert len(panel.ask("q").votes) == 3
+    assert (len(down.heard), len(liar.heard)) == asked

@@ -11,7 +11,7 @@ from trueact._breaker import Breaker
 _UNSTATED = 0.75  # So that, as with a confident agent, one failure in a window is forgiven.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Provider:
     """One way to get an agent's vote. Most agents have just one."""
 
@@ -20,8 +20,19 @@ class Provider:
     function: Callable[[Any], Any]
     breaker: Breaker
     marks: deque[bool] = field(default_factory=lambda: deque(maxlen=5))
+    is_down: bool = False
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether nothing but its own doubt speaks against it."""
+        return not self.is_down and 2 * self.marks.count(True) >= len(self.marks)
+
+    def failed(self) -> None:
+        self.is_down = True
+        self.breaker.record(0)
 
     def voted(self, confidence: float | None) -> None:
+        self.is_down = False
         score = _UNSTATED if confidence is None else confidence
         if marks := self.marks.copy():  # Anyone can claim 1.0, so feedback outweighs a claim.
             score = (score + 2 * statistics.fmean(marks)) / 3
@@ -39,14 +50,19 @@ class Bench:
         self._waiting = sorted(providers, key=lambda each: -each.breaker.standing())
         self._size, self._quorum = size, quorum
 
-    def fill(self, seated: Collection[Provider]) -> list[Provider]:
+    def fill(self, seated: Collection[Provider], is_split: bool) -> list[Provider]:
         """Whom to ask now, besides those who have voted or still may."""
         taken, chosen = {each.agent for each in seated}, []
-        # Breakers alone never cost the quorum: a run of hard questions would shut out everybody.
-        for wanted, heeds_breakers in ((self._size, True), (self._quorum, False)):
+        rounds: list[tuple[int, Callable[[Provider], bool]]] = [
+            (self._size, lambda each: each.breaker.allows()),
+            # Or liars would win a dispute by the benching of those who admit doubt.
+            (self._size, lambda each: is_split and each.is_sound),
+            # Breakers alone never cost the quorum: a run of hard questions would bench everybody.
+            (self._quorum, lambda each: True),
+        ]
+        for wanted, may_sit in rounds:
             for each in self._waiting[:]:
-                is_wanted = len(taken) < wanted and each.agent not in taken
-                if is_wanted and (not heeds_breakers or each.breaker.allows()):
+                if len(taken) < wanted and each.agent not in taken and may_sit(each):
                     taken.add(each.agent)
                     chosen.append(each)
                     self._waiting.remove(each)

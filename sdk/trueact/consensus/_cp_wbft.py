@@ -31,16 +31,27 @@ def cp_wbft(
         step(own, [vote for vote in votes if vote.agent in graph[own.agent]], normalize)
         for own in votes
     )
-    groups = grouped(after, normalize)
+    answer = wording(max(grouped(after, normalize), key=lambda group: _score(group, after)))
 
-    def score(group: list[Vote]) -> tuple[float, int]:
-        if not any(vote.confidence for vote in after):
-            return len(group) / len(after), len(group)
-        sure = [vote for vote in group if (vote.confidence or 0) >= _SURE]
-        return _mean(sure or group), len(group)
+    def lead(among: Sequence[Vote]) -> float:
+        own, rival = 0.0, 0.0
+        for group in grouped(among, normalize):
+            score, _ = _score(group, among)
+            if group[0].answer is answer or normalize(group[0].answer) == normalize(answer):
+                own = score
+            else:
+                rival = max(rival, score)
+        return max(0.0, round(own - rival, 12))
 
-    best, *rest = sorted(groups, key=score, reverse=True)
-    return Decision(wording(best), score(best)[0] - (score(rest[0])[0] if rest else 0), after)
+    # The exchange turns the slightest lead into unanimity, so the votes as cast count too.
+    return Decision(answer, min(lead(votes), lead(after)), after)
+
+
+def _score(group: list[Vote], among: Sequence[Vote]) -> tuple[float, int]:
+    if not any(vote.confidence for vote in among):
+        return len(group) / len(among), len(group)
+    sure = [vote for vote in group if (vote.confidence or 0) >= _SURE]
+    return _mean(sure or group), len(group)
 
 
 def _adopt(own: Vote, group: list[Vote]) -> Vote:

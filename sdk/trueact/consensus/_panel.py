@@ -13,6 +13,7 @@ from typing import Annotated, Any, Never
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from trueact import _clock, _failures
+from trueact._arguments import _SCALARS, vetted
 from trueact._breaker import Breaker
 from trueact._call import Outcome
 from trueact._conventions import is_injected, is_pause
@@ -22,6 +23,7 @@ from trueact._flaws import Flaw
 from trueact._policy import Duration, _Options, _PositiveSeconds, _Seconds, _to_tuple
 from trueact._run import active_run
 from trueact._runtimes import Blocking, EventLoop, Runtime, drive
+from trueact._secrets import MASK
 from trueact._telemetry.decisions import DecisionTrace
 from trueact._tool import _is_async
 from trueact.chaos._engine import active_chaos
@@ -33,7 +35,7 @@ from trueact.consensus._confidence import parse_vote
 from trueact.consensus._record import Record
 from trueact.consensus._reviews import NeedsReview, Review
 from trueact.consensus._topologies import Topology
-from trueact.consensus._votes import Decision, Vote
+from trueact.consensus._votes import Decision, Vote, grouped
 
 Agent = Callable[[Any], Any]
 Agents = Mapping[str, Agent | Sequence[Agent]] | Sequence[Agent | Sequence[Agent]]
@@ -60,6 +62,10 @@ def _named(agents: object) -> object:
 def _one_yes(answer: Any) -> object:
     form = _normalize.normalize(answer)
     return {"true": "yes", "false": "no"}.get(form, form) if isinstance(form, str) else form
+
+
+def _is_receiver(name: str, value: object) -> bool:
+    return name in ("self", "cls") and not isinstance(value, _SCALARS)
 
 
 class Panel(_Options):
@@ -153,7 +159,8 @@ class Panel(_Options):
     ) -> Callable[..., bool | str]:
         """A tool's precondition, met only by an agreed yes.
 
-        The agents get `{"question": question, "arguments": {...}}`, less those in `ignore`.
+        The agents get `{"question": ..., "tool": ..., "arguments": {...}}`, less those in `ignore`
+        and with the tool's `secrets` masked.
         """
         judge = self._precondition(question, ignore, Blocking)
         return lambda **arguments: drive(judge(**arguments))
@@ -183,14 +190,20 @@ class Panel(_Options):
             raise ConfigError('Say what the agents must approve: approves("Is this refund due?").')
 
         async def judge(**arguments: Any) -> bool | str:
-            shown = {
-                name: getattr(value, "trueact_id", None) if name in ("self", "cls") else value
+            tool, call = vetted.get() or (None, None)
+            given = {
+                name: getattr(value, "trueact_id", None) if _is_receiver(name, value) else value
                 for name, value in arguments.items()
                 if name not in _to_tuple(ignore) and not is_injected(name, type(value))
             }
-            asked = {"question": question, "arguments": shown}
+            hidden = (
+                {name: given[name] for name in tool.policy.secrets if name in given} if tool else {}
+            )
+            shown = given | dict.fromkeys(hidden, MASK)
+            asked = {"question": question, "tool": tool and tool.label, "arguments": shown}
+            unsaid, secrets = [tool and tool.name, hidden], call.secret_texts() if call else []
             try:
-                decision = await _Sitting(self, asked, runtime()).hold()
+                decision = await _Sitting(self, asked, runtime(), unsaid, secrets).hold()
             except TrueactError as error:
                 return str(error)
             who = f"the panel {self.name!r}" if decision.votes else "a reviewer"
@@ -219,6 +232,8 @@ class _Sitting:
     panel: Panel
     question: Any
     runtime: Runtime
+    unsaid: Any = None  # What nobody is shown, but makes this another question all the same.
+    secrets: list[str] = field(default_factory=list)
     reference: str = ""
     votes: dict[Provider, Vote] = field(default_factory=dict)
     before_chaos: dict[Provider, Vote] = field(default_factory=dict)
@@ -230,7 +245,8 @@ class _Sitting:
 
     @_clock.at_work
     async def hold(self) -> Decision:
-        self.reference = _reviews.reference_for(self.panel.name, self.question, self.run)
+        whole = [self.question, self.unsaid]
+        self.reference = _reviews.reference_for(self.panel.name, whole, self.run)
         self.trace.start(self.panel.name, self.run._trace if self.run else None)
         try:
             decision = await self._decide()
@@ -256,7 +272,7 @@ class _Sitting:
                 return decision
             review = await self.runtime.ask(
                 lambda: _reviews.enqueue(
-                    self.reference, panel.name, self.question, decision, self.run
+                    self.reference, panel.name, self.question, decision, self.run, self.secrets
                 )
             )
         self.trace.note(reviewed=review.answer is not None)
@@ -282,7 +298,8 @@ class _Sitting:
                     [*self.votes, *(each for each, _ in running.values())],
                     time.monotonic(),
                 )
-                chosen = bench.fill(seated) if now < give_up else []
+                is_split = len(grouped(self.votes.values(), panel.normalize)) > 1
+                chosen = bench.fill(seated, is_split) if now < give_up else []
                 for provider in chosen:
                     # One that hangs must leave time for whoever could stand in for it.
                     limit = (give_up - now) / (1 + bench.can_replace(provider, seated + chosen))
@@ -327,7 +344,7 @@ class _Sitting:
                 raise vote
             self.lost[provider.name] = _failures.label(vote)
             self.trace.lost_vote(provider.name, self.lost[provider.name])
-            provider.breaker.record(0)
+            provider.failed()
             return
         self.before_chaos[provider] = vote
         chaos, agents = self.chaos, self.panel.agents

@@ -97,10 +97,15 @@ def existing(reference: str) -> Review | None:
 
 
 def enqueue(
-    reference: str, panel: str, question: object, decision: Decision, run: Run | None
+    reference: str,
+    panel: str,
+    question: object,
+    decision: Decision,
+    run: Run | None,
+    known_secrets: list[str],
 ) -> Review:
     """The new review, or that of whoever asked the same first."""
-    secrets, ledger = list(secrets_in(question)), current_ledger()
+    secrets, ledger = [*known_secrets, *secrets_in(question)], current_ledger()
     ballots = [
         [vote.agent, _shown(vote.answer, secrets), vote.confidence] for vote in decision.votes
     ]

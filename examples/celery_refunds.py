@@ -1,6 +1,6 @@
 """A refund on Celery workers with late acknowledgement, where a worker dies just after the write.
 
-    pip install celery 'trueact[redis]'
+    pip install celery ".[redis]"
     valkey-server --bind 127.0.0.1 --appendonly yes --appendfsync always &
     python examples/celery_refunds.py           # the redelivered task leaves 1 refund
     python examples/celery_refunds.py --blind   # it leaves 2

@@ -24,7 +24,7 @@ try:
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 except ImportError as error:
-    sys.exit(f"{error}. This example needs: pip install ".[train]"")
+    sys.exit(f'{error}. This example needs: pip install ".[train]"')
 
 SIDES = ("completion", "chosen", "rejected")
 PLAIN_TEMPLATE = (

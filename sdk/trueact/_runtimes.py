@@ -9,8 +9,10 @@ import contextlib
 import contextvars
 import inspect
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
 from typing import Any, TypeVar
 
@@ -20,7 +22,7 @@ from trueact._forking import in_child
 _T = TypeVar("_T")
 Job = Callable[[], Coroutine[Any, Any, _T]]
 Halves = Callable[[], Callable[[], _T]]  # Begins an operation, and returns the rest of it.
-_Company = list[tuple["futures.Future[Any]", Halves[Any]]]
+_Company = deque[tuple["futures.Future[Any]", Halves[Any]]]
 
 _LET_GO_PATIENCE = 1.0
 
@@ -127,15 +129,17 @@ class EventLoop(Runtime):
         return await result if inspect.isawaitable(result) else result
 
     async def ask(self, operation: Callable[[], _T]) -> _T:
-        future = self.unfinished = _on_ledger_thread(operation)
+        future: futures.Future[_T] = futures.Future()
+        self.unfinished = future
+        _send_off(deque([(future, lambda: operation)]))
         return await asyncio.wrap_future(future)
 
     async def ask_in_company(self, operation: Callable[[], _T], halves: Halves[_T]) -> _T:
         """The first in a turn of the loop goes at once, and the rest share one thread."""
         loop = asyncio.get_running_loop()
-        if (company := _companies.get(loop)) is None:
-            _companies[loop] = []
-            loop.call_soon(_send_off, loop)
+        if (company := _companies.get(id(loop))) is None:
+            company = _companies[id(loop)] = deque()
+            loop.call_soon(_end_turn, id(loop), company)
             return await self.ask(operation)
         future: futures.Future[_T] = futures.Future()
         self.unfinished = future
@@ -189,21 +193,34 @@ def on_thread(function: Callable[[], _T]) -> "futures.Future[_T]":
     return future
 
 
-def _on_ledger_thread(operation: Callable[[], _T]) -> "futures.Future[_T]":
+def _end_turn(loop_id: int, company: _Company) -> None:
+    del _companies[loop_id]
+    if company:
+        _send_off(company)
+
+
+def _send_off(company: _Company) -> None:
     try:
-        return _ledger_threads.submit(operation)
-    except RuntimeError:  # The pool takes no work once the main thread has ended.
-        return on_thread(operation)
+        _ledger_threads.submit(_carry_out, company)
+    except RuntimeError:  # The main thread has ended, or the pool could not start a thread.
+        try:
+            on_thread(lambda: _carry_out(company))
+        except RuntimeError as error:
+            for future, _ in _take_each(company):
+                if future.set_running_or_notify_cancel():
+                    future.set_exception(error)
 
 
-def _send_off(loop: asyncio.AbstractEventLoop) -> None:
-    if company := _companies.pop(loop):
-        _on_ledger_thread(lambda: _carry_out(company))
+def _take_each(company: _Company) -> Iterator[tuple["futures.Future[Any]", Halves[Any]]]:
+    """Each goes to one taker, since a pool that could not start a thread still keeps the work."""
+    with contextlib.suppress(IndexError):
+        while company:
+            yield company.popleft()
 
 
 def _carry_out(company: _Company) -> None:
     begun = []
-    for future, halves in company:
+    for future, halves in _take_each(company):
         try:
             if future.set_running_or_notify_cancel():
                 begun.append((future, halves()))
@@ -229,7 +246,8 @@ def _new_ledger_threads() -> None:
     _ledger_threads = futures.ThreadPoolExecutor(16, "trueact-ledger")
 
 
-_companies: dict[asyncio.AbstractEventLoop, _Company] = {}
+# Only its loop keeps a company, so that a closed loop's calls are dropped and let their claims go.
+_companies: weakref.WeakValueDictionary[int, _Company] = weakref.WeakValueDictionary()
 _tasks: set[asyncio.Future[Any]] = set()
 _ledger_threads: futures.ThreadPoolExecutor
 _new_ledger_threads()

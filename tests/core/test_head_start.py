@@ -151,6 +151,25 @@ def test_every_ending_is_the_same(both_ways, unheard, flavour, script):
     assert both_ways(SCRIPTS[script], flavour.is_async)
 
 
+def test_a_retry_knows_the_notices_that_the_first_attempt_was_given(both_ways, unheard, flavour):
+    notices, shipped = [], []
+
+    @verified(postcondition=lambda: True)
+    def order():
+        raise TimeoutError
+
+    @verified
+    def ship(order_id):
+        shipped.append(order_id)
+
+    def order_and_fail():
+        notices.append(order())
+        raise TimeoutError
+
+    assert both_ways([order_and_fail, lambda: ship(notices[-1])], flavour.is_async)
+    assert (len(notices), shipped) == (2, [])
+
+
 def test_wrong_arguments_get_the_same_error(both_ways, unheard, flavour):
     assert both_ways([], flavour.is_async, 1, 2)
 

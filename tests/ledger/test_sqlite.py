@@ -1,6 +1,7 @@
 """The SQLite file: who may read it, what it refuses, and what happens when it fails."""
 
 import asyncio
+import gc
 import os
 import queue
 import shutil
@@ -19,7 +20,7 @@ from tests.ledger import shop
 from tests.ledger.workers import turnstile
 from tests.support.bank import Bank, stored
 from tests.support.flavours import eventually, in_background
-from trueact import InDoubt, LedgerError, ResultLost, Retry, _settings
+from trueact import InDoubt, LedgerError, ResultLost, Retry, _runtimes, _settings
 from trueact._record import Record, State
 from trueact.ledger import _sqlite
 from trueact.ledger._sqlite import SQLiteLedger
@@ -232,6 +233,10 @@ def claimed(ledger, call_id):
     return record(call_id, version=ledger.write(record(call_id), durable=False).version)
 
 
+class SoftTimeLimitError(Exception):
+    """A task queue's signal handler raises an ordinary exception."""
+
+
 class TestSharedCommit:
     @pytest.fixture
     def ledger(self, path, monkeypatch):
@@ -303,7 +308,8 @@ class TestSharedCommit:
         assert versions == [ledger.read(each).record.version for each in "ab"]
 
     @pytest.mark.parametrize("step", ["apply", "answer"], ids=["before commit", "after commit"])
-    def test_ctrl_c_in_the_leader_stops_only_its_call(self, flavour, path, monkeypatch, step):
+    @pytest.mark.parametrize("signal", [KeyboardInterrupt, SoftTimeLimitError])
+    def test_a_signal_in_the_leader_stops_only_its_call(self, flavour, monkeypatch, step, signal):
         monkeypatch.setattr(_sqlite, "_NAP", 60)
         ledger, bank, real = _settings.current_ledger(), Bank(), getattr(_sqlite._Write, step)
         charge = bank.tool(flavour)
@@ -312,7 +318,7 @@ class TestSharedCommit:
             if write.id == "leader":
                 return real(write, *arguments)
             monkeypatch.setattr(_sqlite._Write, step, real)
-            raise KeyboardInterrupt
+            raise signal
 
         leading = claimed(ledger, "leader")
         monkeypatch.setattr(_sqlite._Write, step, interrupt)
@@ -320,7 +326,7 @@ class TestSharedCommit:
             (leader,) = self.line_up(ledger, leading)
             follower = in_background(charge, "a")
             eventually(lambda: list(_sqlite._waiting.values()).count(ledger) == 2)
-        assert isinstance(leader.exception(30), KeyboardInterrupt)
+        assert isinstance(leader.exception(30), signal)
         assert (follower.result(30), len(bank.charges)) == ("receipt-1", 1)
 
     def test_a_write_that_is_cut_off_while_it_waits_is_never_made(self, ledger, path, monkeypatch):
@@ -412,6 +418,46 @@ class TestTasks:
         assert kinds == [str, asyncio.CancelledError, LedgerError, str]
         assert len(bank.charges) == len(stored(State.APPLIED)) == 2
         assert stored(State.RUNNING) == stored(State.IN_DOUBT) == []
+
+    def test_a_loop_that_is_closed_on_them_leaves_no_claim_behind(self, bank):
+        loop = asyncio.new_event_loop()
+        both_sent = loop.create_future()
+
+        @trueact.verified
+        async def charge(order):
+            receipt = bank.charge(order)
+            if len(bank.charges) == 2:
+                loop.call_soon(both_sent.set_result, None)
+            await both_sent
+            loop.stop()  # Both completions are asked for in the loop's last turn.
+            return receipt
+
+        tasks = [loop.create_task(charge(order)) for order in "ab"]
+        loop.run_forever()
+        loop.close()
+        del tasks
+        eventually(lambda: gc.collect() >= 0 and not stored(State.RUNNING))
+        assert {asyncio.run(charge(order)) for order in "ab"} == {"receipt-1", "receipt-2"}
+        assert len(bank.charges) == 2
+
+    def test_with_no_thread_to_be_had_each_fails_and_claims_nothing_later(
+        self, bank, charge, monkeypatch
+    ):
+        def refuse(thread):
+            raise RuntimeError("can't start new thread")
+
+        async def main():
+            tasks = [asyncio.create_task(charge(order)) for order in "abc"]
+            done, _ = await asyncio.wait(tasks, timeout=10)
+            return [type(task.exception()) for task in done]
+
+        with ThreadPoolExecutor(2) as pool:
+            monkeypatch.setattr(_runtimes, "_ledger_threads", pool)
+            with monkeypatch.context() as shortage:
+                shortage.setattr(threading.Thread, "start", refuse)
+                kinds = asyncio.run(main())
+            pool.submit(int)  # Its first thread finds all that was left in the queue.
+        assert (stored(State.RUNNING), kinds, bank.requests) == ([], [RuntimeError] * 3, [])
 
 
 @pytest.mark.usefixtures("impatient")

@@ -255,7 +255,8 @@ class SQLiteLedger(Ledger):
             others = [write for write, ledger in waiting if ledger is self and not write.is_taken]
             if others and not has_failed_in_company:
                 # If this fails, each tries alone, and so fails only for its own reasons.
-                with contextlib.suppress(Exception):
+                # Any other exception is a signal handler's, and is meant for this caller.
+                with contextlib.suppress(sqlite3.Error, LedgerError):
                     return _commit(database, own, *others)
             return _commit(database, own)
 

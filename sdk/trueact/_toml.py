@@ -1,6 +1,5 @@
 """Reading and writing the TOML files of rules that people edit."""
 
-import codecs
 import hashlib
 import json
 import os
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from trueact._errors import ConfigError
+from trueact._files import decoded, write_whole
 
 MAX_BYTES = 1_000_000
 
@@ -33,7 +33,7 @@ def load_toml(
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ValueError(f"is over the limit of {MAX_BYTES:,} bytes")
-        table = tomllib.loads(_decoded(content))
+        table = tomllib.loads(decoded(content))
         if (version := table.pop("format", None)) is None:
             raise ValueError(f"is not a {noun}: it must begin with `format = {format_}`")
         if type(version) is not int or version != format_:
@@ -69,14 +69,14 @@ class Generated:
     heading: str
 
     def write(self, path: Path, body: str) -> None:
-        path.write_text(self._signed(body), "utf-8")
+        write_whole(path, self._signed(body))
 
     def check_place(self, path: Path, force: bool) -> None:
         """Raises `ConfigError` unless such a file may go there."""
         if not path.parent.is_dir() or (path.exists() and not path.is_file()):
             raise ConfigError(f"{path}: --out takes a file in a folder that exists.")
         if not force and path.exists():
-            text = path.read_text("utf-8-sig", errors="replace")
+            text = decoded(path.read_bytes(), "replace")
             if text and text != self._signed(text.partition("\n")[2]):
                 raise ConfigError(
                     f"{path} was edited, or was not {self.made}. Give another --out, or --force."
@@ -90,14 +90,6 @@ class Generated:
 def which_rule(rules: Any, number: int) -> str:
     name = rules[number].get("id") if isinstance(rules[number], dict) else None
     return f"rule {name!r:.102}: " if isinstance(name, str) else f"rule {number + 1}: "
-
-
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(0), "utf-8-sig")
-    return re.sub(r"\r\n?", "\n", content.decode(encoding))
 
 
 def _pairs(table: Mapping[str, Any]) -> list[str]:

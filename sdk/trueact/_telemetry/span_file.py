@@ -6,6 +6,7 @@ from pathlib import Path
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 
+from trueact._files import make_folder
 from trueact._settings import variable
 from trueact._telemetry.logs import log_once, quietly
 
@@ -30,7 +31,7 @@ class SpanFile(SpanProcessor):
         line = span.to_json(indent=None).encode() + b"\n"
         try:
             path = Path(name).expanduser()
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent, 0o777)
             # One unbuffered append, so that processes can share the file and a kill loses nothing.
             descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
             try:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trueact._errors import ConfigError
+from trueact._files import write_whole
 from trueact.traces._model import Trace
 
 _FORMAT = "trueact-baseline-1"
@@ -42,4 +43,4 @@ def read_baseline(path: Path) -> Counter[str]:
 
 def write_baseline(path: Path, fingerprints: Iterable[str]) -> None:
     content = {"format": _FORMAT, "findings": sorted(fingerprints)}
-    path.write_text(json.dumps(content, indent=2) + "\n", "ascii")
+    write_whole(path, json.dumps(content, indent=2) + "\n")

@@ -4,18 +4,18 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trueact._errors import ConfigError
+from trueact._files import OWN_FOLDER, make_folder, write_whole
 from trueact.models._ask import ask
 from trueact.models._endpoint import Endpoint
 from trueact.models._reply import Schema
 
-FOLDER = Path(".trueact", "answers")
+FOLDER = OWN_FOLDER / "answers"
 
 
 def framed(tag: str, data: object) -> str:
@@ -67,11 +67,7 @@ class Cache:
         if self._folder is None:
             return
         try:
-            if self._folder.parent.name == ".trueact":
-                self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if not (ignore := self._folder.parent / ".gitignore").exists():
-                    ignore.write_text("*\n")
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_folder(self._folder)
         except OSError as error:
             raise ConfigError(f"{folder}: cannot hold the cache: {error.strerror}") from None
 
@@ -89,7 +85,4 @@ class Cache:
             return
         key, text = question.key, json.dumps(answer)
         with contextlib.suppress(OSError):  # A full disk must not cost an answer that is paid for.
-            descriptor, temporary = tempfile.mkstemp(dir=self._folder)
-            with open(descriptor, "w", encoding="ascii") as file:
-                file.write(f"{digest(key, text)}\n{text}")
-            os.replace(temporary, self._folder / key)
+            write_whole(self._folder / key, f"{digest(key, text)}\n{text}", 0o600)

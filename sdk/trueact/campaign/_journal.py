@@ -12,9 +12,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from trueact._errors import ConfigError
+from trueact._files import OWN_FOLDER, make_folder
 from trueact.campaign._trial import Trial
 
-_ROOT = Path(".trueact")
 _TRIAL = TypeAdapter(Trial)
 
 
@@ -49,19 +49,12 @@ class Journal:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def own_folder(*names: str) -> Path:
-    _ROOT.mkdir(mode=0o700, exist_ok=True)
-    if not (_ROOT / ".gitignore").exists():
-        (_ROOT / ".gitignore").write_text("*\n")
-    (folder := _ROOT.joinpath(*names)).mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 @contextlib.contextmanager
 def open_journal(*identity: object) -> Iterator[Journal]:
     import fcntl
 
-    folder = own_folder("campaigns", hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12])
+    name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
+    folder = make_folder(OWN_FOLDER / "campaigns" / name)
     with (folder / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from trueact._errors import ConfigError
+from trueact._files import decoded, write_whole
 from trueact.consensus._hidden_states import HiddenStates, from_extra
 
 _Examples = Iterable[tuple[HiddenStates, bool]]
@@ -89,18 +90,18 @@ class Probe:
         return float(np.exp(-np.logaddexp(0, -logit)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self._fitted.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        write_whole(path, self._fitted.model_dump_json(indent=1) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        content = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        content = decoded(Path(path).read_bytes(), "replace")
         try:
             return cls(_Fitted.model_validate_json(content))
         except ValidationError as error:
             problem = min(error.errors(), key=lambda each: each["loc"] != ("trueact_probe",))
             where = ".".join(map(str, problem["loc"])) or "the file"
             raise ConfigError(
-                f"{path} is not a version 1 probe in UTF-8 JSON. In {where!r}: {problem['msg']}."
+                f"{path} is not a version 1 probe in JSON. In {where!r}: {problem['msg']}."
             ) from None
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from math import fsum, log
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from uuid import uuid4
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from trueact._errors import ConfigError
+from trueact._files import decoded, write_whole
 from trueact.consensus import _normalize
 from trueact.consensus._votes import Vote, checked
 
@@ -43,7 +43,7 @@ class _File(BaseModel):
     agents: dict[str, Annotated[dict[_Band, _Counts], AfterValidator(_within_memory)]]
 
 
-class Record:
+class TrackRecord:
     """Feedback on past answers, from which `agree` weighs each agent. Threads may share one."""
 
     def __init__(self) -> None:
@@ -91,26 +91,14 @@ class Record:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON. A crash leaves the old file or the new one, never a part of either."""
-        text = _File(version=1, agents=self._agents).model_dump_json(indent=2)
-        target = Path(path).resolve()
-        draft = target.with_name(f".{uuid4().hex}.tmp")
-        try:
-            with draft.open("x", encoding="utf-8") as file:
-                file.write(f"{text}\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, _File(version=1, agents=self._agents).model_dump_json(indent=2) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads what `save` wrote. A missing file is an error, as it would reset every weight."""
         record = cls()
         try:
-            record._agents = _File.model_validate_json(Path(path).read_text("utf-8-sig")).agents
+            record._agents = _File.model_validate_json(decoded(Path(path).read_bytes())).agents
         except UnicodeDecodeError:
             raise ConfigError(f"{path} is not a record of votes: it is not UTF-8.") from None
         except ValidationError as error:

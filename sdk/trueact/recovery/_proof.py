@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from trueact._files import OWN_FOLDER, make_folder, write_whole
 from trueact._statistics import Interval, fewest_gains, paired
 from trueact.campaign._command import Command, run_plans
-from trueact.campaign._journal import own_folder
 from trueact.campaign._trial import Trial
 from trueact.chaos._faults import KINDS
 from trueact.recovery._file import dump_rules
@@ -93,8 +93,8 @@ def run_arm(
     """The cases with that one rule in force, whatever its last verdict, or with none."""
     text = dump_rules([rule.model_copy(update={"verdict": None})] if rule else [])
     # It stays, as a replay needs it.
-    file = own_folder("rules") / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}.toml"
-    file.write_text(text, "utf-8")
+    name = hashlib.sha256(text.encode()).hexdigest()[:12]
+    write_whole(file := make_folder(OWN_FOLDER / "rules") / f"{name}.toml", text)
     command = replace(command, variables={"TRUEACT_RULES": str(file.absolute())})
     return run_plans(command, [cases], jobs=jobs, restart=True, on_trial=on_trial)
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trueact._errors import ConfigError
+from trueact._files import write_whole
 from trueact.recovery._file import load_rules
 from trueact.recovery._rules import Rule
 
@@ -17,14 +18,14 @@ _ID = re.compile(r"""(?m)^([ \t]*)["']?id["']?[ \t]*=[^\r\n]*(\r?\n|\Z)""")
 
 def check_markable(path: Path) -> None:
     """Now, and not after an hour of runs."""
-    if not os.access(path, os.W_OK):
+    if not (os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)):
         raise ConfigError(f"Cannot write {path}.")
     _marked(path, dict.fromkeys(load_rules(path), "unproven"))
 
 
 def write_verdicts(path: Path, verdicts: Mapping[Rule, str]) -> None:
     """A rule that has been edited since it was tested gets none."""
-    path.write_bytes(_marked(path, verdicts).encode())
+    write_whole(path, _marked(path, verdicts))
 
 
 def _marked(path: Path, verdicts: Mapping[Rule, str]) -> str:

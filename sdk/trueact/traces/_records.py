@@ -1,6 +1,5 @@
 """The JSON values in a file: one a line, or laid out over many."""
 
-import codecs
 import gzip
 import io
 import json
@@ -10,6 +9,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
+
+from trueact._files import encoding_of
 
 MAX_CHARACTERS = 1_000_000_000  # For a line, and for a file that is not one record a line.
 MAX_DEPTH = 100
@@ -35,13 +36,7 @@ def records(path: Path, complain: Complain) -> Iterator[tuple[int, Any]]:
 
 def _as_text(file: io.BufferedReader) -> TextIO:
     data = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-    start = data.peek(2)[:2]
-    encoding = "utf-8"
-    if start in (codecs.BOM_UTF16_LE, b"{\0", b"[\0"):
-        encoding = "utf-16-le"
-    elif start in (codecs.BOM_UTF16_BE, b"\0{", b"\0["):
-        encoding = "utf-16-be"
-    return io.TextIOWrapper(data, encoding, errors="replace")
+    return io.TextIOWrapper(data, encoding_of(data.peek(2)), errors="replace")
 
 
 def _values(text: TextIO, complain: Complain) -> Iterator[tuple[int, Any]]:

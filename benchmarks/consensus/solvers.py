@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from trueact._statistics import paired
-from trueact.consensus import Decision, Record, Vote, agree, normalize
+from trueact.consensus import Decision, TrackRecord, Vote, agree, normalize
 
 FILE = "gsm8k/example_model_solutions.jsonl"
 SOLVERS = ("6b_finetuning", "175b_finetuning", "6b_verification", "175b_verification")
@@ -61,7 +61,7 @@ def decide(questions: list[Question], method: str, liars: str) -> list[tuple[boo
     """For each scored question, whether the decision was right, and its margin."""
     # No confidence was recorded, so each solver claims its accuracy on the first questions.
     claims = {solver: fmean(alone(questions[:LEARNED_FROM], solver)) for solver in SOLVERS}
-    record, random, results = Record(), Random(0), []
+    record, random, results = TrackRecord(), Random(0), []
     for number, question in enumerate(questions):
         learning = number < LEARNED_FROM
         votes = [Vote(name, answer, claims[name]) for name, answer in question.answers.items()]
@@ -76,7 +76,7 @@ def decide(questions: list[Question], method: str, liars: str) -> list[tuple[boo
     return results
 
 
-def _decision(votes: list[Vote], method: str, record: Record) -> Decision:
+def _decision(votes: list[Vote], method: str, record: TrackRecord) -> Decision:
     if method == "plurality":
         return agree(replace(vote, confidence=None) for vote in votes)
     if method == "cp-wbft":

@@ -9,6 +9,7 @@ from trueact._hooks.extras import lazy_names
 
 if TYPE_CHECKING:
     from trueact_adk._plugin import TrueactPlugin
+else:
+    __getattr__ = lazy_names(__name__, "adk", {"TrueactPlugin": "_plugin"})
 
 __all__ = ["TrueactPlugin"]
-__getattr__ = lazy_names(__name__, "adk", {"TrueactPlugin": "_plugin"})

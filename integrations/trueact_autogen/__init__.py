@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from trueact._hooks.extras import lazy_names
 
 if TYPE_CHECKING:
-    from trueact_autogen._workbench import VerifiedWorkbench
+    from trueact_autogen._workbench import TrueactWorkbench
+else:
+    __getattr__ = lazy_names(__name__, "autogen", {"TrueactWorkbench": "_workbench"})
 
-__all__ = ["VerifiedWorkbench"]
-__getattr__ = lazy_names(__name__, "autogen", {"VerifiedWorkbench": "_workbench"})
+__all__ = ["TrueactWorkbench"]

@@ -16,7 +16,7 @@ from trueact_autogen._teams import join_team
 
 
 class Hooked(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """A model client. It `seals` only where a `VerifiedWorkbench` is sure to get the call: to
+    """A model client. It `seals` only where a `TrueactWorkbench` is sure to get the call: to
     anything else a seal is valid JSON, on which a tool with defaults would run.
     """
 

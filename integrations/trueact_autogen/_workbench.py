@@ -35,7 +35,7 @@ _Runner = TypeVar("_Runner", bound=ChatAgent | Team | ChatCompletionClient)
 
 
 # `AssistantAgent` passes on a tool's events only from this very base class.
-class VerifiedWorkbench(StaticStreamWorkbench):
+class TrueactWorkbench(StaticStreamWorkbench):
     """Trueact around a list of tools and functions, or around any other workbench.
 
     The options are those of `trueact.instrument`. A workbench sees only tool calls, so pass the
@@ -72,7 +72,7 @@ class VerifiedWorkbench(StaticStreamWorkbench):
         for member in _turns.members(runner):
             if getattr(member, "_model_client", None) is not None:
                 own = member._workbench if isinstance(member, AssistantAgent) else []
-                seals = bool(own) and all(isinstance(each, VerifiedWorkbench) for each in own)
+                seals = bool(own) and all(isinstance(each, TrueactWorkbench) for each in own)
                 chosen = guarding_options(own) or options
                 member._model_client = hooked(member._model_client, chosen, seals)
         return runner
@@ -127,7 +127,7 @@ class VerifiedWorkbench(StaticStreamWorkbench):
 
     def _to_config(self) -> NoReturn:
         raise ConfigError(
-            "A VerifiedWorkbench cannot be dumped: its tools would be loaded again without their"
+            "A TrueactWorkbench cannot be dumped: its tools would be loaded again without their"
             " decorators and policies. Build it in code."
         )
 
@@ -181,7 +181,7 @@ class VerifiedWorkbench(StaticStreamWorkbench):
 
 
 def execute_tool_call(call: Any, _: object, /, *, workbench: Any, **kwargs: Any) -> Any:
-    verified = [w if isinstance(w, VerifiedWorkbench) else VerifiedWorkbench(w) for w in workbench]
+    verified = [w if isinstance(w, TrueactWorkbench) else TrueactWorkbench(w) for w in workbench]
     return call(workbench=verified, **kwargs)
 
 
@@ -189,7 +189,7 @@ def _workbench_of(tools: object) -> Workbench:
     if not isinstance(tools, Sequence) or not all(
         isinstance(tool, BaseTool) or callable(tool) for tool in tools
     ):
-        raise ConfigError("VerifiedWorkbench takes a workbench, or a list of tools and functions.")
+        raise ConfigError("TrueactWorkbench takes a workbench, or a list of tools and functions.")
     built = [t if isinstance(t, BaseTool) else FunctionTool(t, t.__doc__ or "") for t in tools]
     names = [tool.name for tool in built]
     if len(set(names)) < len(names):

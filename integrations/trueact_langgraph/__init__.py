@@ -10,9 +10,9 @@ from trueact._hooks.extras import lazy_names
 if TYPE_CHECKING:
     from trueact_langgraph._middleware import TrueactMiddleware
     from trueact_langgraph._tool_node import tool_wrappers
+else:
+    __getattr__ = lazy_names(
+        __name__, "langgraph", {"TrueactMiddleware": "_middleware", "tool_wrappers": "_tool_node"}
+    )
 
 __all__ = ["TrueactMiddleware", "tool_wrappers"]
-
-__getattr__ = lazy_names(
-    __name__, "langgraph", {"TrueactMiddleware": "_middleware", "tool_wrappers": "_tool_node"}
-)

@@ -9,6 +9,7 @@ from trueact._hooks.extras import lazy_names
 
 if TYPE_CHECKING:
     from trueact_mcp._protect import protect
+else:
+    __getattr__ = lazy_names(__name__, "mcp", {"protect": "_protect"})
 
 __all__ = ["protect"]
-__getattr__ = lazy_names(__name__, "mcp", {"protect": "_protect"})

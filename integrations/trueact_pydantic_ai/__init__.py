@@ -9,6 +9,7 @@ from trueact._hooks.extras import lazy_names
 
 if TYPE_CHECKING:
     from trueact_pydantic_ai._capability import TrueactCapability
+else:
+    __getattr__ = lazy_names(__name__, "pydantic-ai", {"TrueactCapability": "_capability"})
 
 __all__ = ["TrueactCapability"]
-__getattr__ = lazy_names(__name__, "pydantic-ai", {"TrueactCapability": "_capability"})

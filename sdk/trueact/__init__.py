@@ -29,20 +29,24 @@ from trueact._verdicts import Applied, Conflict, Partial, Unknown
 
 if _typing.TYPE_CHECKING:
     from trueact import calls
+    from trueact import campaign as campaign
+    from trueact import consensus as consensus
+    from trueact import recovery as recovery
     from trueact._hooks.patching import instrument, uninstrument
 else:  # No call needs these. Type checkers must not see `__getattr__`, or any name would pass.
+    _SUBPACKAGES = ("calls", "campaign", "consensus", "recovery")
 
     def __getattr__(name):
         from importlib import import_module
 
-        if name == "calls":
-            return import_module("trueact.calls")
+        if name in _SUBPACKAGES:
+            return import_module(f"trueact.{name}")
         if name in ("instrument", "uninstrument"):
             return getattr(import_module("trueact._hooks.patching"), name)
         raise AttributeError(f"module 'trueact' has no attribute {name!r}")
 
     def __dir__():
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__, *_SUBPACKAGES})
 
 
 __all__ = [

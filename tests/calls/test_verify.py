@@ -70,7 +70,7 @@ def test_sync_checks_stay_on_the_callers_thread_with_no_loop():
     assert set(places) == {threading.current_thread()}
 
 
-def test_averify_runs_async_checks_on_the_callers_loop():
+def test_verify_async_runs_async_checks_on_the_callers_loop():
     loops = []
 
     async def look():
@@ -84,9 +84,9 @@ def test_averify_runs_async_checks_on_the_callers_loop():
     async def main():
         with pytest.raises(trueact.InDoubt):
             await send()
-        with pytest.raises(trueact.ConfigError, match="averify"):
+        with pytest.raises(trueact.ConfigError, match="verify_async"):
             calls.verify()
-        return await calls.averify(calls.find()[0].key)
+        return await calls.verify_async(calls.find()[0].key)
 
     assert asyncio.run(main())[0].state == "applied"
     assert loops[0] is loops[1]

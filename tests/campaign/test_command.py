@@ -97,7 +97,7 @@ def test_an_agent_from_end_to_end(monkeypatch):
         counts = {name: found[name] for name in ("success", "silent", "reported", "aborted")}
         assert (found["fault"], found["fired"]) == (spec, bool(outcome))
         assert counts == {name: int(name == outcome) for name in counts}, spec
-    assert "Gate failed: no_op was silent in 1 of 1 runs" in result.stdout
+    assert "Gate failed: no_op was silent in 1 of 1 runs" in result.stderr
     assert "Never fired: no_op:tool=other*" in result.stdout
     assert "(invalid_input, seed 1). The command may not check its result" in result.stderr
     assert "What to change:\n  1. " in result.stdout

@@ -101,7 +101,7 @@ def test_only_runs_in_which_the_fault_fired_count(campaign):
         "aborted": 1,
         "drop": pytest.approx(3 / 4 - 1 / 3),
         "drop_interval": list(newcombe(3, 4, 1, 3)),
-        "pass_k": {"1": 1 / 3, "2": 0, "3": 0},
+        "pass_hat_k": {"1": 1 / 3, "2": 0, "3": 0},
         "repeated_sends": 2,
         "extra_model_calls": 1,
         "extra_tool_calls": 1,
@@ -120,7 +120,7 @@ def test_only_runs_in_which_the_fault_fired_count(campaign):
 def test_the_json_gives_the_report_again(campaign):
     again = Campaign.from_json(campaign.to_json())
     assert again.trials == campaign.trials
-    assert again.html() == campaign.html()
+    assert again.to_html() == campaign.to_html()
 
 
 @pytest.mark.parametrize(

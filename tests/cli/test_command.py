@@ -8,8 +8,12 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.cli.output import assert_trueact_wins, table_in
+from trueact.cli import app
+
+SECRET_URL = "postgresql://user:hunter2@127.0.0.1/ledger"
 
 
 def command(*arguments, cwd=None, **variables):
@@ -78,3 +82,34 @@ def test_the_story_is_of_one_fault_with_two_endings(demo):
         assert sorted(billed.split(", ")) == sorted(recorded)
     assert "arrives again" not in verified
     assert f"The caller gets {billed}." in verified
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["calls", "list", SECRET_URL], "unexpected extra argument"),
+        (["calls", SECRET_URL], "No such command"),
+        ([SECRET_URL], "No such command"),
+        (["demo", "--seed", SECRET_URL], "--seed"),
+        (["--ledger", SECRET_URL], "No such option"),
+        (["report", SECRET_URL], "No such file"),
+        (["traces", "stats"], "Missing argument"),
+        (["audit", "missing.json", "--tools", "missing.json"], "missing.json: No such file"),
+        (["diagnose", "missing.json", "--model", "m"], "--model-url"),
+        (["spec", "extract", "missing.json"], "--model"),
+    ],
+)
+def test_a_mistake_is_one_line_with_no_password(words, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert done.exit_code == 2
+    assert re.fullmatch(r"Error: .*\n", done.output), done.output
+    assert cause in done.output
+    assert "hunter2" not in done.output
+
+
+@pytest.mark.parametrize("words", [[], ["calls"]])
+def test_a_group_alone_shows_its_help(words):
+    shown = CliRunner().invoke(app, words, catch_exceptions=False).output
+    assert "Usage:" in shown
+    assert "Error" not in shown

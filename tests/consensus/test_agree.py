@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from trueact import ConfigError
-from trueact.consensus import Record, Vote, agree
+from trueact.consensus import TrackRecord, Vote, agree
 
 METHODS = ["weighted", "cp-wbft", "cp-wbft-prompt"]
 
@@ -83,7 +83,7 @@ def test_a_bad_confidence(confidence):
         Vote("a", 1, confidence)
 
 
-@pytest.mark.parametrize("take", [agree, lambda votes: Record().learn(votes, 1)])
+@pytest.mark.parametrize("take", [agree, lambda votes: TrackRecord().learn(votes, 1)])
 def test_bad_votes(take):
     with pytest.raises(ValueError, match="no votes"):
         take([])
@@ -98,7 +98,7 @@ def test_bad_votes(take):
     [
         ({"method": "cp_wbft"}, "Did you mean 'cp-wbft'"),
         ({"topology": "star"}, "needs method='cp-wbft'"),
-        ({"method": "cp-wbft", "record": Record()}, "takes no record"),
+        ({"method": "cp-wbft", "record": TrackRecord()}, "takes no record"),
         ({"method": "cp-wbft", "topology": "stars"}, "Did you mean 'star'"),
         ({"method": "cp-wbft", "topology": [("a", "B")]}, "'b' voted but is not in"),
         ({"method": "cp-wbft", "topology": ["ab"]}, "pair of agents' names"),

@@ -16,7 +16,7 @@ from trueact.consensus import (
     NeedsReview,
     NoQuorum,
     Panel,
-    Record,
+    TrackRecord,
     Vote,
     find_reviews,
     resolve_review,
@@ -161,7 +161,7 @@ def test_the_best_of_the_benched_are_recalled_for_a_quorum():
 
 @pytest.mark.parametrize(("learns", "left"), [(False, "abcde"), (True, "abcd")])
 def test_feedback_benches_the_liar_and_keeps_the_modest_agent(learns, left):
-    record = Record()
+    record = TrackRecord()
     panel = panel_of("yes", "yes", "yes", Says("yes", 0.2), Says("no", 1.0), record=record)
     for _ in range(8):
         decision = panel.ask("q")
@@ -315,7 +315,7 @@ def test_the_example_runs_and_its_decisions_are_not_read_as_calls(tmp_path):
         ({"timeout": 0}, "timeout"),
         ({"qorum": 1}, "Did you mean 'quorum'"),
         ({"method": "cpwbft"}, "Did you mean 'cp-wbft'"),
-        ({"record": "record.json"}, "Record.load"),
+        ({"record": "record.json"}, "TrackRecord.load"),
     ],
 )
 def test_mistakes_show_at_once(options, message):

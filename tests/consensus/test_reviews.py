@@ -21,7 +21,7 @@ from trueact.cli import app
 from trueact.consensus import (
     Decision,
     NeedsReview,
-    Record,
+    TrackRecord,
     Vote,
     find_reviews,
     get_review,
@@ -74,9 +74,9 @@ def test_a_question_queues_once_and_a_persons_answer_holds_for_its_tenant(any_le
     with trueact.run(tenant="acme"):
         assert panel_of("yes", name="another").ask("q").answer == "yes"
     assert (calls.find("all"), calls.paused(), calls.purge(0), find_reviews()) == ([], {}, 0, [])
-    assert len(find_reviews(resolved=True, tenant="acme")) == 1
+    assert len(find_reviews(include_resolved=True, tenant="acme")) == 1
     trueact.configure(namespace="elsewhere")
-    assert find_reviews(resolved=True) == []
+    assert find_reviews(include_resolved=True) == []
 
 
 def test_a_review_outlives_kill_9_and_is_resolved_from_the_command_line():
@@ -101,10 +101,10 @@ def test_a_review_outlives_kill_9_and_is_resolved_from_the_command_line():
     assert "No review" in cli("show", "0" * 32, status=2)
     cli("resolve", reference, "41", "--by", "ann")
     assert "by ann" in cli("resolve", reference, "42", status=2)
-    assert json.loads(cli("resolve", reference, "42", "--correct", "--json"))["answer"] == 42
+    assert json.loads(cli("resolve", reference, "42", "--force", "--json"))["answer"] == 42
     assert cli("list") == "No waiting reviews.\n"
 
-    agent, record = Says(), Record()
+    agent, record = Says(), TrackRecord()
     panel = panel_of(agent, record=record)
     assert (panel.ask("6 x 7?\x1b[2J").answer, agent.heard) == (42, [])
     panel.learn(get_review(reference))

@@ -198,10 +198,10 @@ def test_a_python_without_trueact_stops_unless_the_program_started_it(tmp_path):
 @pytest.mark.parametrize(
     ("command", "status", "words"),
     [
-        (["no-such-program"], 127, "cannot run 'no-such-program'"),
+        (["no-such-program"], 127, "Cannot run 'no-such-program'"),
         ([__file__], 126, "Permission denied"),
-        ([sys.executable, "-I", "app.py"], 2, "-I would skip the hooks"),
-        ([sys.executable, "-W", "error", "-uE", "app.py"], 2, "-E would skip the hooks"),
+        ([sys.executable, "-I", "app.py"], 2, "-I would skip Trueact's hooks"),
+        ([sys.executable, "-W", "error", "-uE", "app.py"], 2, "-E would skip Trueact's hooks"),
     ],
 )
 def test_a_command_that_cannot_be_run_with_hooks_is_refused(command, status, words):

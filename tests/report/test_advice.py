@@ -111,6 +111,6 @@ def test_the_worst_comes_first():
 
 def test_a_reply_that_the_guard_asked_for_again_counts_as_rescued():
     again = Step("model", "m", outcome="success", attempts=2, events=({"problem": "cut"}, {}))
-    page = Campaign([failed(again, model("guard", "success"), outcome="success")]).html()
+    page = Campaign([failed(again, model("guard", "success"), outcome="success")]).to_html()
     assert 'aria-label="First attempt alone: 1 silent"' in page
     assert 'aria-label="End result: 1 success"' in page

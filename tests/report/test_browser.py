@@ -78,7 +78,7 @@ def campaign(*faults, name="refund", length=2):
 
 
 def test_hostile_names_stay_text_and_nothing_is_fetched(show):
-    html = campaign("a", HOSTILE, name=HOSTILE).html()
+    html = campaign("a", HOSTILE, name=HOSTILE).to_html()
     page, paths = show(html, width=360)
     assert paths == ["/"]
     assert page.locator("img, script, [src], [href]").count() == 0
@@ -97,7 +97,7 @@ def test_hostile_names_stay_text_and_nothing_is_fetched(show):
 @pytest.mark.parametrize(("width", "scheme"), [(1100, "light"), (360, "dark")])
 def test_ninety_faults_side_by_side(show, width, scheme):
     faults = [f"llm_truncate_intermittent_{n}" for n in range(90)]
-    html = campaign(*faults, length=26).html(before=campaign("x", *faults))
+    html = campaign(*faults, length=26).to_html(before=campaign("x", *faults))
     page, _ = show(html, width, scheme)
     assert page.evaluate("document.documentElement.scrollWidth") == width
     assert page.locator(".chart .row code").count() == 91
@@ -113,7 +113,7 @@ def test_ninety_faults_side_by_side(show, width, scheme):
 
     text = page.locator("main").text_content()
     assert "Showing 30 of 201" in text
-    assert "Showing steps 3 to 26 of 26." in text
+    assert "Showing steps 2 to 25 of 26, counted from 0." in text
 
     def lightness(selector, part="backgroundColor"):
         colour = page.locator(selector).first.evaluate(f"e => getComputedStyle(e).{part}")

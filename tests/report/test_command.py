@@ -31,7 +31,7 @@ def test_campaign_files(encoding):
     result = report("new.json", "--before", "old.json", "--html", "out.html")
     assert result.exit_code == 0
     assert "went from 100% to 0%" in result.stdout
-    assert Path("out.html").read_text() == new.html(before=old)
+    assert Path("out.html").read_text() == new.to_html(before=old)
 
 
 @pytest.mark.parametrize("is_labelled", [True, False])
@@ -50,10 +50,10 @@ def test_span_files(monkeypatch, tmp_path, is_labelled):
         "2 of 3 runs under a fault went wrong, and nobody was told.",
         "  Under `auth_permission`, 2 of 2 runs went wrong, and nobody was told.",
     ]
-    assert "skipped spans.jsonl:17" in result.stderr
+    assert "Skipped spans.jsonl:17" in result.stderr
     page = Path("out.html").read_text()
     assert "3 calls went wrong at the first attempt, and 1 came right" in page
-    assert page.count("Diagnosis: <code>auth_permission</code> at step 3,") == 2
+    assert page.count("Diagnosis: <code>auth_permission</code> at step 2,") == 2
 
 
 ONE_RUN = '{"format": 1, "trials": [{"fault": null, "seed": 1, "outcome": "success"}]}'

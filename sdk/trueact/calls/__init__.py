@@ -1,19 +1,18 @@
 """An operator's view of the ledger, for scripts and webhooks. `trueact calls` is built on it.
 
-Everything works on the configured ledger and namespace, and blocks, except `averify`. A call is
-named by its id or by its provider key, the `current().key` that the service saw.
+Everything works on the configured ledger and namespace, and blocks, except `verify_async`. A call
+is named by its id or by its provider key, the `current().key` that the service saw.
 """
 
 from trueact.calls._entries import Entry, NotFound, find, get
 from trueact.calls._purge import purge
 from trueact.calls._resolve import resolve
 from trueact.calls._switches import pause, paused, resume
-from trueact.calls._verify import averify, verify
+from trueact.calls._verify import verify, verify_async
 
 __all__ = [
     "Entry",
     "NotFound",
-    "averify",
     "find",
     "get",
     "pause",
@@ -22,4 +21,5 @@ __all__ = [
     "resolve",
     "resume",
     "verify",
+    "verify_async",
 ]

@@ -46,7 +46,7 @@ def verify(call: str | None = None, *, instances: Iterable[object] = ()) -> list
         except RuntimeError:
             pass
         else:
-            raise ConfigError("On an event loop, use `await trueact.calls.averify(...)`.")
+            raise ConfigError("On an event loop, use `await trueact.calls.verify_async(...)`.")
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     try:
         return batch.run(runner)
@@ -54,7 +54,7 @@ def verify(call: str | None = None, *, instances: Iterable[object] = ()) -> list
         runner.close()
 
 
-async def averify(call: str | None = None, *, instances: Iterable[object] = ()) -> list[Entry]:
+async def verify_async(call: str | None = None, *, instances: Iterable[object] = ()) -> list[Entry]:
     """`verify` for async code. Async tools' postconditions run on the caller's event loop."""
     batch = await asyncio.to_thread(Batch, call, instances)
     await asyncio.gather(asyncio.to_thread(batch.run_sync), batch.run_async())

@@ -24,6 +24,7 @@ from trueact._hooks.options import in_force, set_instrumented
 from trueact._hooks.trial import note_exception, overlook_checks
 from trueact._runtimes import on_thread
 from trueact._settings import chaos_allowed, restored
+from trueact._tool import read_signature
 from trueact.campaign import _plan
 from trueact.campaign._summary import Campaign
 from trueact.campaign._trial import Trial
@@ -80,7 +81,7 @@ def run(
             " Call the function to see why, or pass keep_going=True."
         )
     trials += run_all(spec for spec in specs if spec != "crash")
-    if any(trial.is_doubtful for trial in trials):
+    if any(trial.suspect for trial in trials):
         warnings.warn(f"A trial {UNCHECKED}. Does the function check its result?", stacklevel=2)
     if not any(trial.fault and trial.fired for trial in trials):
         warnings.warn("No fault ever fired, so this campaign measured nothing.", stacklevel=2)
@@ -91,7 +92,7 @@ def _check_function(function: Callable[[], object]) -> None:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise ConfigError("A campaign cannot run a generator. Pass a function that consumes it.")
     try:
-        inspect.signature(function).bind()
+        read_signature(function).bind()
     except TypeError:
         raise ConfigError("A campaign takes a function that needs no arguments.") from None
     except ValueError:

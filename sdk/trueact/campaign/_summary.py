@@ -8,6 +8,7 @@ from statistics import fmean
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from trueact._call import Outcome
 from trueact._statistics import Interval, newcombe, pass_k
 from trueact.campaign._trial import Trial
 from trueact.traces._model import Step
@@ -15,7 +16,7 @@ from trueact.traces._model import Step
 _FORMAT = 1
 _LARGEST_K = 8
 _TRIALS = TypeAdapter(list[Trial], config=ConfigDict(allow_inf_nan=False))
-_WORST_FIRST = ("silent", "aborted", "reported")
+WORST_FIRST: tuple[Outcome, ...] = ("silent", "aborted", "reported")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,7 +32,7 @@ class FaultResult:
     aborted: int
     drop: float | None  # The clean pass rate minus this one.
     drop_interval: Interval | None  # 95%
-    pass_k: Mapping[int, float]  # For each k, the chance that k runs all pass.
+    pass_hat_k: Mapping[int, float]  # For each k, the chance that k runs all pass.
     repeated_sends: int  # In all runs together. Sends, not effects.
     extra_model_calls: float | None  # For each run, over the clean run of its seed.
     extra_tool_calls: float | None
@@ -53,7 +54,7 @@ class Campaign:
     def failures(self) -> list[Trial]:
         """Every run that came out wrong, clean ones too, with the silent ones first."""
         failed = (trial for trial in self.trials if trial.outcome != "success")
-        return sorted(failed, key=lambda trial: _WORST_FIRST.index(trial.outcome))
+        return sorted(failed, key=lambda trial: WORST_FIRST.index(trial.outcome))
 
     @property
     def silent_rate(self) -> float:
@@ -90,7 +91,7 @@ class Campaign:
             place = ".".join(map(str, ("trials", *first["loc"])))
             raise ValueError(f"{place}: {first['msg']}") from None
 
-    def html(self, before: "Campaign | None" = None) -> str:
+    def to_html(self, before: "Campaign | None" = None) -> str:
         """A page that needs no other file. `before` is an earlier campaign to compare with."""
         from trueact.report._campaign import render
 
@@ -125,7 +126,9 @@ def _result(fault: str | None, runs: Sequence[Trial], clean: Sequence[Trial]) ->
         aborted=counts["aborted"],
         drop=drop,
         drop_interval=interval,
-        pass_k={k: pass_k(passes, len(fired), k) for k in range(1, _LARGEST_K + 1)[: len(fired)]},
+        pass_hat_k={
+            k: pass_k(passes, len(fired), k) for k in range(1, _LARGEST_K + 1)[: len(fired)]
+        },
         repeated_sends=sum(sum(repeated_sends(trial.steps)) for trial in fired),
         extra_model_calls=extra("model"),
         extra_tool_calls=extra("tool"),
@@ -145,12 +148,10 @@ def repeated_sends(steps: Sequence[Step]) -> list[int]:
     counts = []
     sent: set[tuple[str, str | None]] = set()
     for step in steps:
-        is_harmless = step.kind == "model" or {"read", "idempotent"} & {*step.protection}
-        if is_harmless or not step.attempts:
+        if step.kind == "model" or step.is_repeatable or not step.attempts:
             counts.append(0)
             continue
-        has_key = step.key is not None and not {"none", "observe"} & {*step.protection}
-        identity = step.key if has_key else step.digest
+        identity = step.ledger_key or step.digest
         counts.append(step.attempts - 1 + (identity is not None and (step.name, identity) in sent))
         sent.add((step.name, identity))
     return counts

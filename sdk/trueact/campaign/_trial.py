@@ -18,4 +18,4 @@ class Trial:
     ending: str = ""  # A few fixed words, such as "exit status 1" or "time limit".
     replay: str = ""
     output: str = ""  # The file that holds what a failed command printed.
-    is_doubtful: bool = False  # It passed, though its spans show an effect that is missing.
+    suspect: bool = False  # It passed, though its spans show an effect that is missing.

@@ -36,7 +36,7 @@ def judge(
         ending=ending,
     )
     if result == "right":
-        return replace(trial, outcome="success", is_doubtful=any(map(_hides_a_loss, traces)))
+        return replace(trial, outcome="success", suspect=any(map(_hides_a_loss, traces)))
     if result == "cut off":
         return trial
     runs = [trace for trace in traces if trace.outcome]
@@ -58,7 +58,7 @@ def _lasting(steps: Sequence[Step]) -> list[Outcome | None]:
     """The caller takes an error for mended once a repeat succeeds, even if that made two."""
     last: dict[object, Outcome | None] = {}
     for step in steps:
-        call = step.name, None if {"none", "observe"} & {*step.protection} else step.key
+        call = step.name, step.ledger_key
         if step.outcome and not step.is_nested and last.get(call) != "silent":
             last[call] = step.outcome
     return [*last.values()]

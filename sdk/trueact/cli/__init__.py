@@ -1,4 +1,4 @@
-"""The `trueact` command."""
+"""The `trueact` command. Its commands and flags are public; its Python is not."""
 
 import importlib.metadata
 from typing import Annotated
@@ -18,21 +18,11 @@ from trueact.cli import (
     _spec,
     _traces,
 )
+from trueact.cli._errors import Commands
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.add_typer(_calls.app, name="calls")
-app.add_typer(_chaos.app, name="chaos")
-app.add_typer(_recovery.app, name="recovery")
-app.add_typer(_reviews.app, name="reviews")
-app.add_typer(_spec.app, name="spec")
-app.add_typer(_traces.app, name="traces")
-app.command()(_audit.audit)
-app.command()(_diagnose.diagnose)
-app.command()(_calls.pause)
-app.command()(_calls.resume)
-app.command()(_report.report)
-app.command(context_settings=_run.SETTINGS)(_run.run)
-app.command(context_settings=_run.SETTINGS)(_campaign.campaign)
+app = typer.Typer(
+    cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -53,7 +43,6 @@ def trueact(
     """Make an AI agent's tool calls safe."""
 
 
-@app.command()
 def demo(
     seed: Annotated[int, typer.Option(help="Chooses which requests fail, and how.")] = 4,
 ) -> None:
@@ -61,6 +50,23 @@ def demo(
     from trueact.cli._demo import show
 
     show(seed)
+
+
+_START, _OPERATE, _BREAK, _LEARN = "Start", "Operate", "Test under faults", "Learn from traces"
+app.command(rich_help_panel=_START)(demo)
+app.command(rich_help_panel=_START, context_settings=_run.SETTINGS)(_run.run)
+app.add_typer(_calls.app, name="calls", rich_help_panel=_OPERATE)
+app.add_typer(_reviews.app, name="reviews", rich_help_panel=_OPERATE)
+app.command(rich_help_panel=_OPERATE)(_calls.pause)
+app.command(rich_help_panel=_OPERATE)(_calls.resume)
+app.command(rich_help_panel=_BREAK, context_settings=_run.SETTINGS)(_campaign.campaign)
+app.command(rich_help_panel=_BREAK)(_report.report)
+app.command(rich_help_panel=_BREAK)(_diagnose.diagnose)
+app.add_typer(_chaos.app, name="chaos", rich_help_panel=_BREAK)
+app.command(rich_help_panel=_LEARN)(_audit.audit)
+app.add_typer(_traces.app, name="traces", rich_help_panel=_LEARN)
+app.add_typer(_spec.app, name="spec", rich_help_panel=_LEARN)
+app.add_typer(_recovery.app, name="recovery", rich_help_panel=_LEARN)
 
 
 def main() -> None:

@@ -13,21 +13,20 @@ import typer
 from trueact import calls
 from trueact._errors import ConfigError, LedgerError
 from trueact._record import VERIFIER
-from trueact._settings import settings
 from trueact.calls._entries import ledger_time, look_up
 from trueact.calls._resolve import NO_RESULT
 from trueact.calls._verify import Batch
-from trueact.cli._entries import as_json, say_entry, say_list, say_verdict
-from trueact.cli._ledger import Apps, LedgerUrl, Namespace, opened
+from trueact.cli._entries import as_data, say_entry, say_list, say_verdict
+from trueact.cli._errors import say_error
+from trueact.cli._ledger import in_namespace, open_ledger
+from trueact.cli._options import Apps, AsJson, By, LedgerUrl, Namespace
 from trueact.cli._terminal import inline, say, say_json
 
 app = typer.Typer(no_args_is_help=True, help="Inspect and settle the calls in the ledger.")
 
 _ID_HELP = "A call's id, the start of its id, or its provider key."
 _Id = Annotated[str, typer.Argument(metavar="ID", help=_ID_HELP)]
-_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Tool = Annotated[str | None, typer.Option(help="Only this tool's calls.")]
-_By = Annotated[str | None, typer.Option(help="Who decided. By default, your user and host.")]
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -44,45 +43,45 @@ def list_calls(
     older_than: Annotated[
         str | None, typer.Option(metavar="AGE", help="Only those first sent this long ago: 15m.")
     ] = None,
-    json_output: _Json = False,
+    as_json: AsJson = False,
     apps: Apps = None,
     ledger: LedgerUrl = None,
     namespace: Namespace = None,
 ) -> None:
     """List the unresolved calls, oldest first."""
-    with opened(apps, ledger, namespace):
-        states = state or ["all" if every else "unresolved"]
-        entries = calls.find(states, tool=tool, tenant=tenant, conversation=conversation, run=run)
-        now = ledger_time()
-        if older_than is not None:
-            before = now - _seconds(older_than)
-            entries = [e for e in entries if (e.first_sent_at or e.updated_at).timestamp() < before]
-        if json_output:
-            say_json([as_json(entry) for entry in entries])
-            return
-        if entries:
-            say_list(entries, now)
-        else:
-            is_filtered = any((state, every, tool, tenant, conversation, run, older_than))
-            say(f"No {'matching' if is_filtered else 'unresolved'} calls{_where()}.")
-        _say_paused()
+    open_ledger(apps, ledger, namespace)
+    states = state or ["all" if every else "unresolved"]
+    entries = calls.find(states, tool=tool, tenant=tenant, conversation=conversation, run=run)
+    now = ledger_time()
+    if older_than is not None:
+        before = now - _seconds(older_than)
+        entries = [e for e in entries if (e.first_sent_at or e.updated_at).timestamp() < before]
+    if as_json:
+        say_json([as_data(entry) for entry in entries])
+        return
+    if entries:
+        say_list(entries, now)
+    else:
+        is_filtered = any((state, every, tool, tenant, conversation, run, older_than))
+        say(f"No {'matching' if is_filtered else 'unresolved'} calls{in_namespace()}.")
+    _say_paused()
 
 
 @app.command()
 def show(
     call: _Id,
-    json_output: _Json = False,
+    as_json: AsJson = False,
     apps: Apps = None,
     ledger: LedgerUrl = None,
     namespace: Namespace = None,
 ) -> None:
     """Show one call, with each attempt and check."""
-    with opened(apps, ledger, namespace):
-        entry = calls.get(_full_id(call))
-        if json_output:
-            say_json(as_json(entry))
-        else:
-            say_entry(entry)
+    open_ledger(apps, ledger, namespace)
+    entry = calls.get(_full_id(call))
+    if as_json:
+        say_json(as_data(entry))
+    else:
+        say_entry(entry)
 
 
 @app.command()
@@ -93,7 +92,7 @@ def verify(
         bool, typer.Option("--watch", help="Go on until interrupted, or until ID is settled.")
     ] = False,
     interval: Annotated[str, typer.Option(help="The pause between passes of --watch.")] = "10s",
-    json_output: _Json = False,
+    as_json: AsJson = False,
     ledger: LedgerUrl = None,
     namespace: Namespace = None,
 ) -> None:
@@ -101,11 +100,12 @@ def verify(
 
     Exits with 0 if no call is left that needs attention, 1 if one is, and 2 after an error.
     """
+    objects = open_ledger(apps, ledger, namespace)
     # One event loop serves every pass, since the application's clients may be tied to it.
-    with opened(apps, ledger, namespace) as objects, contextlib.closing(asyncio.Runner()) as runner:
+    with contextlib.closing(asyncio.Runner()) as runner:
         if not apps:
             raise ConfigError("Give --app MODULE, the module that defines or imports the tools.")
-        if watch and json_output:
+        if watch and as_json:
             raise ConfigError("--json cannot be used with --watch.")
         call_id, pause = None if call is None else _full_id(call), _seconds(interval)
         said: dict[str, tuple[str, str]] = {}
@@ -116,22 +116,22 @@ def verify(
             except LedgerError as error:
                 if not watch:
                     raise
-                say(f"Error: {error}", error=True)
+                say_error(error)
             else:
                 left = [each for each in entries if each.unresolved and (call_id or _is_left(each))]
                 for entry in entries:
                     is_news = said.get(entry.id) != (entry.state, entry.note)
-                    if is_news and not json_output and not (watch and entry.live):
+                    if is_news and not as_json and not (watch and entry.live):
                         say_verdict(entry)
                 said = {each.id: (each.state, each.note) for each in entries if each.unresolved}
                 if not watch or (call_id and not left):
                     break
             time.sleep(pause)
-        if json_output:
-            say_json([as_json(entry) for entry in entries])
+        if as_json:
+            say_json([as_data(entry) for entry in entries])
         elif call_id is None:
             settled = sum(not entry.unresolved for entry in entries)
-            say(f"{settled} settled, {len(left)} unresolved{_where()}.")
+            say(f"{settled} settled, {len(left)} unresolved{in_namespace()}.")
         raise typer.Exit(1 if left else 0)
 
 
@@ -145,22 +145,22 @@ def resolve(
     applied: Annotated[bool, typer.Option("--applied", help="The whole effect exists.")] = False,
     absent: Annotated[bool, typer.Option("--absent", help="None of it does, or will.")] = False,
     reason: Annotated[str, typer.Option(help="How you know. Required.")] = "",
-    by: _By = None,
+    by: By = None,
     apps: Apps = None,
     ledger: LedgerUrl = None,
     namespace: Namespace = None,
 ) -> None:
     """Settle a call by hand, recording who did and why."""
-    with opened(apps, ledger, namespace):
-        if applied == absent:
-            raise ConfigError("Give either --applied or --absent.")
-        if not reason.strip():
-            raise ConfigError("Give --reason TEXT: how you know.")
-        call_id, value = _full_id(call), NO_RESULT if result is None else _parsed(result)
-        entry = calls.resolve(call_id, applied=applied, result=value, reason=reason, by=by)
-        say(f"{entry.id} is {entry.state}.{'' if applied else ' A repeat will be sent at once.'}")
-        if entry.result is not None:  # The last word of an unquoted reason can pass for JSON.
-            say(f"Its result is {inline(as_json(entry)['result'], 200)}.")
+    open_ledger(apps, ledger, namespace)
+    if applied == absent:
+        raise ConfigError("Give either --applied or --absent.")
+    if not reason.strip():
+        raise ConfigError("Give --reason TEXT: how you know.")
+    call_id, value = _full_id(call), NO_RESULT if result is None else _parsed(result)
+    entry = calls.resolve(call_id, applied=applied, result=value, reason=reason, by=by)
+    say(f"{entry.id} is {entry.state}.{'' if applied else ' A repeat will be sent at once.'}")
+    if entry.result is not None:  # The last word of an unquoted reason can pass for JSON.
+        say(f"Its result is {inline(as_data(entry)['result'], 200)}.")
 
 
 @app.command()
@@ -175,29 +175,29 @@ def purge(
     namespace: Namespace = None,
 ) -> None:
     """Remove finished calls that are past their retention. Unresolved calls always stay."""
-    with opened(apps, ledger, namespace):
-        count = calls.purge(None if older_than is None else _seconds(older_than), tool=tool)
-        say(f"Purged {count} finished {'call' if count == 1 else 'calls'}{_where()}.")
+    open_ledger(apps, ledger, namespace)
+    count = calls.purge(None if older_than is None else _seconds(older_than), tool=tool)
+    say(f"Purged {count} finished {'call' if count == 1 else 'calls'}{in_namespace()}.")
 
 
 def pause(
     tool: Annotated[str | None, typer.Argument(help="With none, show what is paused.")] = None,
     reason: Annotated[str, typer.Option(help="Why, for the next operator.")] = "",
-    by: _By = None,
+    by: By = None,
     force: Annotated[bool, typer.Option("--force", help="Accept a name not yet seen.")] = False,
     apps: Apps = None,
     ledger: LedgerUrl = None,
     namespace: Namespace = None,
 ) -> None:
     """Stop a tool from sending, in every process that shares the ledger."""
-    with opened(apps, ledger, namespace):
-        if tool is not None:
-            try:
-                calls.pause(tool, reason=reason, by=by, force=force)
-            except calls.NotFound as error:
-                raise ConfigError(str(error).replace("force it", "add --force")) from None
-        if not _say_paused():
-            say(f"No tool is paused{_where()}.")
+    open_ledger(apps, ledger, namespace)
+    if tool is not None:
+        try:
+            calls.pause(tool, reason=reason, by=by, force=force)
+        except calls.NotFound as error:
+            raise ConfigError(str(error).replace("force it", "add --force")) from None
+    if not _say_paused():
+        say(f"No tool is paused{in_namespace()}.")
 
 
 def resume(
@@ -207,10 +207,10 @@ def resume(
     namespace: Namespace = None,
 ) -> None:
     """Let a paused tool send again."""
-    with opened(apps, ledger, namespace):
-        calls.resume(tool)
-        say(f"Resumed: {tool}")
-        _say_paused()
+    open_ledger(apps, ledger, namespace)
+    calls.resume(tool)
+    say(f"Resumed: {tool}")
+    _say_paused()
 
 
 def _is_left(entry: calls.Entry) -> bool:
@@ -227,10 +227,6 @@ def _say_paused() -> bool:
 
 def _full_id(call: str) -> str:
     return look_up(call, by_prefix=True)[0].id
-
-
-def _where() -> str:
-    return f" in the namespace {name!r}" if (name := settings().namespace) else ""
 
 
 def _seconds(text: str) -> float:

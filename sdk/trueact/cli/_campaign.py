@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trueact._errors import ConfigError
-from trueact.cli import _report
-from trueact.cli._run import _flag_that_skips_hooks
+from trueact.cli._errors import apply_gates
+from trueact.cli._files import campaign_in
+from trueact.cli._options import JOBS, RUN_TIMEOUT, Html, Jobs, RunTimeout, option
+from trueact.cli._run import check_hookable
 from trueact.cli._terminal import say, say_table
 
 if TYPE_CHECKING:
@@ -22,29 +24,25 @@ if TYPE_CHECKING:
 _TAIL_BYTES, _TAIL_LINES = 4000, 20
 
 
-def _option(metavar: str, help: str) -> object:
-    return typer.Option(metavar=metavar, help=help)
-
-
 def campaign(
     command: Annotated[
         list[str], typer.Argument(help="A program that exits with 0 if the task came out right.")
     ],
-    fault: Annotated[list[str] | None, _option("SPEC", "A chaos spec. Repeat for more.")] = None,
+    fault: Annotated[list[str] | None, option("SPEC", "A chaos spec. Repeat for more.")] = None,
     suite: Annotated[
-        str | None, _option("NAME", "tools, agentchaos or all. With no --fault, tools.")
+        str | None, option("NAME", "tools, agentchaos or all. With no --fault, tools.")
     ] = None,
-    seeds: Annotated[int, _option("N", "Runs for each fault.")] = 3,
+    seeds: Annotated[int, option("N", "Runs for each fault.")] = 3,
     max_silent: Annotated[
-        str | None, _option("RATE", "Fail if more of a fault's runs are silent, as 0.05 or 5%.")
+        str | None, option("RATE", "Fail if more of a fault's runs are silent, as 0.05 or 5%.")
     ] = None,
-    json: Annotated[Path | None, _option("FILE", "Write the results here.")] = None,
-    html: Annotated[Path | None, _option("FILE", "Write the report here.")] = None,
+    json: Annotated[Path | None, option("FILE", "Write the results to this file.")] = None,
+    html: Html = None,
     before: Annotated[
-        Path | None, _option("FILE", "An earlier --json, for the report to compare with.")
+        Path | None, option("FILE", "An earlier --json, for the report to compare with.")
     ] = None,
-    jobs: Annotated[int, _option("N", "Runs at a time.")] = min(4, os.cpu_count() or 1),
-    timeout: Annotated[float, _option("SECONDS", "The time limit for each run.")] = 300,
+    jobs: Jobs = JOBS,
+    timeout: RunTimeout = RUN_TIMEOUT,
     restart: Annotated[
         bool, typer.Option("--restart", help="Do not resume an interrupted campaign.")
     ] = False,
@@ -59,9 +57,9 @@ def campaign(
     from trueact.campaign import Campaign, _plan
     from trueact.campaign._command import Command, run_trials
 
-    with _exiting():
+    with _interruptible():
         specs, limit = _plan.choose_specs(fault or (), suite), _rate(max_silent)
-        _check_runnable(command, jobs)
+        check_hookable(command)
         if before and not html:
             raise ConfigError("--before is for the report, so it needs --html.")
         earlier = _read_before(before) if before else None
@@ -87,29 +85,19 @@ def campaign(
         if json:
             json.write_text(result.to_json(), "utf-8")
         if html:
-            html.write_text(result.html(earlier), "utf-8")
+            html.write_text(result.to_html(earlier), "utf-8")
         _show(result)
         _apply_gates(result, limit)
 
 
-def _check_runnable(command: list[str], jobs: int) -> None:
-    if jobs < 1:
-        raise ConfigError("--jobs must be a whole number from 1.")
-    if flag := _flag_that_skips_hooks(command):
-        raise ConfigError(f"Python's -{flag} would skip Trueact's hooks. Drop it.")
-
-
 @contextlib.contextmanager
-def _exiting(advice: str = "Run the same command again to resume.") -> Iterator[None]:
+def _interruptible(advice: str = "Run the same command again to resume.") -> Iterator[None]:
     def interrupt(number: int, _: object) -> None:
         raise KeyboardInterrupt(number)
 
     earlier = signal.signal(signal.SIGTERM, interrupt)
     try:
         yield
-    except (ConfigError, OSError) as error:
-        say(f"Error: {error}", error=True)
-        raise typer.Exit(2) from None
     except KeyboardInterrupt as stop:
         say(f"Interrupted. {advice}", error=True)
         raise typer.Exit(128 + (stop.args[0] if stop.args else signal.SIGINT)) from None
@@ -130,8 +118,8 @@ def _rate(text: str | None) -> float | None:
 
 def _read_before(path: Path) -> "Campaign":
     try:
-        return _report._read([path])
-    except ValueError as error:
+        return campaign_in([path])
+    except ConfigError as error:
         raise ConfigError(f"--before: {error}") from None
 
 
@@ -217,8 +205,8 @@ def _show(result: "Campaign") -> None:
         say(f"Never fired: {', '.join(unfired)}")
     for line in advice_lines(result):
         say(line)
-    if doubtful := [trial for trial in result.trials if trial.is_doubtful]:
-        where = f"{doubtful[0].fault or 'no fault'}, seed {doubtful[0].seed}"
+    if suspect := [trial for trial in result.trials if trial.suspect]:
+        where = f"{suspect[0].fault or 'no fault'}, seed {suspect[0].seed}"
         advice = "The command may not check its result; it should exit with 1 if that is wrong."
         say(f"Warning: a run {UNCHECKED} ({where}). {advice}", error=True)
 
@@ -239,9 +227,11 @@ def _apply_gates(result: "Campaign", limit: float | None) -> None:
             "No fault ever fired, so nothing was measured. The command must run Python that calls"
             " a @verified tool, or a framework's tool or model, and any tool= must match it."
         )
-    over = [each for each in fired if limit is not None and each.silent / each.fired > limit]
-    for each in over:
-        share = f"{each.silent} of {each.fired} runs"
-        say(f"Gate failed: {each.fault} was silent in {share}, above --max-silent {limit:g}.")
-    if over:
-        raise typer.Exit(1)
+    apply_gates(
+        [
+            f"{each.fault} was silent in {each.silent} of {each.fired} runs,"
+            f" above --max-silent {limit:g}."
+            for each in fired
+            if limit is not None and each.silent / each.fired > limit
+        ]
+    )

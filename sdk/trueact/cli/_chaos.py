@@ -1,11 +1,10 @@
 """`trueact chaos`."""
 
-from typing import Annotated
-
 import typer
 
 from trueact.chaos._faults import AGENTCHAOS, ALL_KINDS, PRESETS
-from trueact.cli._diagnose import SpanFiles, traces_in
+from trueact.cli._files import traces_in
+from trueact.cli._options import AsJson, SpanFiles
 from trueact.cli._terminal import say, say_json, say_table
 
 app = typer.Typer(no_args_is_help=True, help="Look up faults for TRUEACT_CHAOS.")
@@ -14,9 +13,7 @@ _TARGETS = {"tool": "tool", "request": "model", "reply": "model", "user": "user"
 
 
 @app.command("list")
-def list_faults(
-    as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
-) -> None:
+def list_faults(as_json: AsJson = False) -> None:
     """Describe every fault, preset and AgentChaos configuration."""
     faults = [_describe(name) for name in {**ALL_KINDS, **AGENTCHAOS, **PRESETS}]
     if as_json:

@@ -12,7 +12,7 @@ from trueact.cli._terminal import inline, say, say_table
 _UNITS = {"d": 86400, "h": 3600, "m": 60}
 
 
-def as_json(entry: Entry) -> dict[str, Any]:
+def as_data(entry: Entry) -> dict[str, Any]:
     data = dataclasses.asdict(entry)
     data["result"] = _masked(entry.result)
     data["history"] = [{"at": at, "kind": kind, "detail": text} for at, kind, text in entry.history]

@@ -4,42 +4,26 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Annotated
+from collections.abc import Sequence
 
-import typer
-
-from trueact._errors import ConfigError, TrueactError
-from trueact._settings import configure, current_ledger
-from trueact.cli._terminal import say
+from trueact._errors import ConfigError
+from trueact._settings import configure, current_ledger, settings
 from trueact.ledger._memory import MemoryLedger
 from trueact.ledger._sqlite import SQLiteLedger
 
-Apps = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--app", metavar="MODULE", help="Import this module first, for its tools and settings."
-    ),
-]
-LedgerUrl = Annotated[
-    str | None, typer.Option("--ledger", metavar="URL", help="In place of TRUEACT_LEDGER.")
-]
-Namespace = Annotated[str | None, typer.Option(help="In place of TRUEACT_NAMESPACE.")]
 
-
-@contextlib.contextmanager
-def opened(
+def open_ledger(
     apps: Sequence[str] | None, ledger: str | None, namespace: str | None
-) -> Iterator[list[object]]:
-    """Give the applications' top-level objects. An error becomes one line and exit status 2."""
-    try:
-        objects = [each for name in apps or () for each in _load(name)]
-        configure(ledger=ledger, namespace=namespace)
-        _refuse_missing_ledger()
-        yield objects
-    except TrueactError as error:
-        say(f"Error: {' '.join(str(error).split())}", error=True)
-        raise typer.Exit(2) from None
+) -> list[object]:
+    """Choose the ledger, and give the applications' top-level objects."""
+    objects = [each for name in apps or () for each in _load(name)]
+    configure(ledger=ledger, namespace=namespace)
+    _refuse_missing_ledger()
+    return objects
+
+
+def in_namespace() -> str:
+    return f" in the namespace {name!r}" if (name := settings().namespace) else ""
 
 
 def _load(name: str) -> list[object]:

@@ -5,31 +5,35 @@ from typing import Annotated
 
 import typer
 
-from trueact._errors import ConfigError, TrueactError
-from trueact.cli._diagnose import traces_in
-from trueact.cli._model import ModelName, ModelTimeout, ModelUrl, chosen_endpoint
+from trueact._errors import TrueactError
+from trueact.cli._files import traces_in
+from trueact.cli._options import (
+    MODEL_TIMEOUT,
+    AsJson,
+    Force,
+    ModelName,
+    ModelTimeout,
+    ModelUrl,
+    TraceFiles,
+    chosen_endpoint,
+    option,
+)
 from trueact.cli._recovery_export import export
 from trueact.cli._recovery_test import prove
 from trueact.cli._terminal import say, say_json, say_table
 
 app = typer.Typer(no_args_is_help=True, help="Learn, test and export rules for tools' errors.")
-app.command()(export)
-app.command("test")(prove)
 
 
 @app.command()
 def mine(
-    files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="Traces, gzipped or not, or folders.")
-    ],
-    out: Annotated[
-        str | None, typer.Option(metavar="RULES", help="rules.toml by default; none with --json.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one object.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite an edited file.")] = False,
+    files: TraceFiles,
+    out: Annotated[str | None, option("FILE", "rules.toml by default; none with --json.")] = None,
+    as_json: AsJson = False,
+    force: Force = False,
     model: ModelName = None,
     model_url: ModelUrl = None,
-    model_timeout: ModelTimeout = 120,
+    model_timeout: ModelTimeout = MODEL_TIMEOUT,
 ) -> None:
     """Contrast runs that met the same error, and write rules for a person to review."""
     from trueact.recovery import _mine
@@ -37,24 +41,19 @@ def mine(
 
     endpoint = chosen_endpoint(model, model_url)
     path = Path(out) if out is not None else None if as_json else Path("rules.toml")
-    try:
-        if path:
-            MINED.check_place(path, force)
-        found = _mine.mine(traces_in(files))
-        rules = found.rules
-        for number, rule in enumerate(rules):
-            try:
-                rules[number] = _mine.reworded(rule, endpoint, model_timeout) if endpoint else rule
-            except TrueactError as error:
-                say(f"Kept the standard advice from {rule.id} on. {error}", error=True)
-                break
-        if path and rules:
-            MINED.check_place(path, force)  # Again, since a model takes its time.
-            MINED.write(path, dump_rules(rules))
-    except (ConfigError, OSError) as error:
-        cause = f"{path}: {error.strerror}." if isinstance(error, OSError) else error
-        say(f"Error: {cause}", error=True)
-        raise typer.Exit(2) from None
+    if path:
+        MINED.check_place(path, force)
+    found = _mine.mine(traces_in(files))
+    rules = found.rules
+    for number, rule in enumerate(rules):
+        try:
+            rules[number] = _mine.reworded(rule, endpoint, model_timeout) if endpoint else rule
+        except TrueactError as error:
+            say(f"Kept the standard advice from {rule.id} on. {error}", error=True)
+            break
+    if path and rules:
+        MINED.check_place(path, force)  # Again, since a model takes its time.
+        MINED.write(path, dump_rules(rules))
     if as_json:
         tables = [rule.model_dump(mode="json", by_alias=True, exclude_none=True) for rule in rules]
         say_json({"traces": found.traces, "errors": found.errors, "rules": tables})
@@ -73,3 +72,7 @@ def mine(
     ]
     say_table([("TOOL", "ERROR", "ACTION", "FOR", "AGAINST"), *rows])
     say(f"Wrote {path}. Read it, then run `trueact recovery test`.")
+
+
+app.command("test")(prove)
+app.command()(export)

@@ -1,6 +1,5 @@
 """`trueact recovery test`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trueact._errors import ConfigError
-from trueact.cli._campaign import _check_runnable, _exiting, _option, _Progress, _show_output
+from trueact.cli._campaign import _interruptible, _Progress, _show_output
+from trueact.cli._errors import apply_gates
+from trueact.cli._options import JOBS, RUN_TIMEOUT, AsJson, Jobs, RunTimeout, option
+from trueact.cli._run import check_hookable
 from trueact.cli._terminal import say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -27,14 +29,14 @@ def prove(
     ],
     fault: Annotated[
         list[str] | None,
-        _option("SPEC", "A chaos spec, or off. Repeat for more. By default, what each rule meets."),
+        option("SPEC", "A chaos spec, or off. Repeat for more. By default, what each rule meets."),
     ] = None,
     seeds: Annotated[
-        int | None, _option("N", "Runs for each fault. By default 36, or more for more rules.")
+        int | None, option("N", "Runs for each fault. By default 36, or more for more rules.")
     ] = None,
-    jobs: Annotated[int, _option("N", "Runs at a time.")] = min(4, os.cpu_count() or 1),
-    timeout: Annotated[float, _option("SECONDS", "The time limit for each run.")] = 300,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    jobs: Jobs = JOBS,
+    timeout: RunTimeout = RUN_TIMEOUT,
+    as_json: AsJson = False,
     write: Annotated[bool, typer.Option("--write", help="Put the verdicts in RULES.")] = False,
 ) -> None:
     """Run a command with and without each rule, and say whether the rule helps.
@@ -48,18 +50,18 @@ def prove(
     from trueact.recovery._file import load_rules
     from trueact.recovery._verdicts import check_markable, write_verdicts
 
-    with _exiting("Nothing was decided."):
+    with _interruptible("Nothing was decided."):
         if not (rules := load_rules(file)):
             raise ConfigError(f"{file} has no rules.")
         specs = list(dict.fromkeys(spec if parse(spec) else None for spec in fault or ()))
         seeds = _proof.default_seeds(rules) if seeds is None else seeds
         check_limits(seeds, timeout)
-        _check_runnable(command, jobs)
+        check_hookable(command)
         if write:
             check_markable(file)
         plans = _proof.plan(rules, specs, seeds)
         proofs = _compare(Command(command, timeout), rules, plans, jobs)
-        if json:
+        if as_json:
             say_json({"rules": [asdict(proof) for proof in proofs]})
         else:
             _show(proofs)
@@ -71,8 +73,7 @@ def prove(
         if write:
             tested = zip(rules, proofs, strict=True)
             write_verdicts(file, {r: p.verdict for r, p in tested if p.pairs or not r.verdict})
-        if any(proof.verdict == "harmful" for proof in proofs):
-            raise typer.Exit(1)
+        apply_gates([f"{each.rule} is harmful." for each in proofs if each.verdict == "harmful"])
 
 
 def _compare(

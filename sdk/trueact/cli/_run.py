@@ -5,11 +5,13 @@ import re
 import signal
 import subprocess
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
+from trueact._errors import ConfigError
 from trueact._hooks.launch import instrumenting
+from trueact.cli._errors import fail
 
 # Options end at the program, so that its own need no `--`.
 SETTINGS = {"allow_interspersed_args": False}
@@ -22,8 +24,7 @@ def run(
     command: Annotated[list[str], typer.Argument(help="The program and its arguments.")],
 ) -> None:
     """Run a Python program as if it began with trueact.instrument()."""
-    if flag := _flag_that_skips_hooks(command):
-        _fail(f"Python's -{flag} would skip the hooks. Drop it, or call trueact.instrument().", 2)
+    check_hookable(command)
     environment = instrumenting(os.environ)
     try:
         if sys.platform == "win32":  # It has no true exec, and sends Ctrl-C to both processes.
@@ -35,7 +36,12 @@ def run(
         os.execvpe(command[0], command, environment)
     except (OSError, ValueError) as error:
         status = 126 if isinstance(error, PermissionError) else 127  # As in a shell.
-        _fail(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}.", status)
+        fail(f"Cannot run {command[0]!r}: {getattr(error, 'strerror', error)}.", status)
+
+
+def check_hookable(command: list[str]) -> None:
+    if flag := _flag_that_skips_hooks(command):
+        raise ConfigError(f"Python's -{flag} would skip Trueact's hooks. Drop it.")
 
 
 def _flag_that_skips_hooks(command: list[str]) -> str | None:
@@ -50,8 +56,3 @@ def _flag_that_skips_hooks(command: list[str]) -> str | None:
         if re.fullmatch(r"-[^-WX]*[WX]", word):
             next(words, None)  # That option's value.
     return None
-
-
-def _fail(problem: str, status: int) -> NoReturn:
-    typer.echo(f"trueact: {problem}", err=True)
-    raise typer.Exit(status)

@@ -5,10 +5,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trueact._errors import ConfigError, TrueactError
+from trueact._errors import ConfigError
 from trueact._toml import Generated
-from trueact.cli._diagnose import traces_in
-from trueact.cli._model import ModelName, ModelTimeout, ModelUrl, chosen_endpoint
+from trueact.cli._files import traces_in
+from trueact.cli._options import (
+    MODEL_TIMEOUT,
+    Force,
+    ModelName,
+    ModelTimeout,
+    ModelUrl,
+    TraceFiles,
+    chosen_endpoint,
+    option,
+)
 from trueact.cli._terminal import inline, say
 
 if TYPE_CHECKING:
@@ -21,46 +30,36 @@ _EXTRACTED = Generated("extracted", "Extracted by a model: check each rule again
 
 @app.command()
 def extract(
-    files: Annotated[
-        list[str],
-        typer.Argument(metavar="FILE...", help="Trace files, gzipped or not, or folders."),
-    ],
+    files: TraceFiles,
     model: ModelName = None,
     model_url: ModelUrl = None,
-    model_timeout: ModelTimeout = 120,
+    model_timeout: ModelTimeout = MODEL_TIMEOUT,
     out: Annotated[
-        str, typer.Option(metavar="FILE", help="With several prompts, each adds its id to this.")
+        str, option("FILE", "With several prompts, each adds its id to this.")
     ] = "spec.toml",
-    force: Annotated[bool, typer.Option("--force", help="Overwrite an edited spec.")] = False,
+    force: Force = False,
     max_prompts: Annotated[int, typer.Option(min=1, help="Stop if there are more.")] = 10,
 ) -> None:
     """Ask a model for the rules that the traces' prompts and tools state."""
     from trueact.audit import _cache, _extract
 
-    try:
-        if (endpoint := chosen_endpoint(model, model_url)) is None:
-            raise ConfigError("Extraction needs --model and --model-url.")
-        agents = _extract.agents_in(traces_in(files), max_prompts)
-        questions = [_extract.question_about(agent, endpoint) for agent in agents]
-        paths = [Path(out)]
-        _EXTRACTED.check_place(paths[0], force or len(agents) > 1)
-        if len(agents) > 1:
-            paths = [paths[0].with_stem(f"{paths[0].stem}-{agent.id}") for agent in agents]
-            for path in paths:
-                _EXTRACTED.check_place(path, force)
-        cache = _cache.Cache(_cache.FOLDER)
-        written = 0
-        for agent, question, path in zip(agents, questions, paths, strict=True):
-            say(f"Prompt {agent.id}, first in {agent.first_seen}. Traces: {agent.traces}.")
-            found = _extract.extract(agent, question, cache, model_timeout)
-            _EXTRACTED.check_place(path, force)  # Again, since a model takes its time.
-            written += _write(found, path)
-    except OSError as error:
-        say(f"Error: {error.filename or out}: {error.strerror}.", error=True)
-        raise typer.Exit(2) from None
-    except TrueactError as error:
-        say(f"Error: {error}", error=True)
-        raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
+    if (endpoint := chosen_endpoint(model, model_url)) is None:
+        raise ConfigError("Extraction needs --model and --model-url.")
+    agents = _extract.agents_in(traces_in(files), max_prompts)
+    questions = [_extract.question_about(agent, endpoint) for agent in agents]
+    paths = [Path(out)]
+    _EXTRACTED.check_place(paths[0], force or len(agents) > 1)
+    if len(agents) > 1:
+        paths = [paths[0].with_stem(f"{paths[0].stem}-{agent.id}") for agent in agents]
+        for path in paths:
+            _EXTRACTED.check_place(path, force)
+    cache = _cache.Cache(_cache.FOLDER)
+    written = 0
+    for agent, question, path in zip(agents, questions, paths, strict=True):
+        say(f"Prompt {agent.id}, first in {agent.first_seen}. Traces: {agent.traces}.")
+        found = _extract.extract(agent, question, cache, model_timeout)
+        _EXTRACTED.check_place(path, force)  # Again, since a model takes its time.
+        written += _write(found, path)
     if written < len(agents):
         raise typer.Exit(1)
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from trueact._secrets import MASK
 
-_URL_PASSWORD = re.compile(r"(://[^\s/:]*:)(?:[^\s/]*|(?!\d+/)[^\s@]*)(?=@)")
+# A URL that was taken for a path has lost a slash.
+_URL_PASSWORD = re.compile(r"(://?[^\s/:]*:)(?:[^\s/]*|(?!\d+/)[^\s@]*)(?=@)")
 _PASSWORD_OPTION = re.compile(r"(?i)((?:^|[?&;]|\s)(?:ssl)?(?:password|passwd|pwd)=)[^\s&;\"']+")
 
 

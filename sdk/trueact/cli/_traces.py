@@ -1,10 +1,11 @@
 """`trueact traces`."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from trueact.cli._diagnose import traces_in
+from trueact.cli._files import traces_in
+from trueact.cli._options import AsJson, TraceFiles
 from trueact.cli._terminal import say_json, say_table
 
 app = typer.Typer(no_args_is_help=True, help="Look at recorded conversations and spans.")
@@ -13,12 +14,7 @@ _HEADINGS = ("FILE", "TRACES", "CALLS", "ERRORS", "TEXT+CALL", "SEVERAL CALLS", 
 
 
 @app.command()
-def stats(
-    files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="Traces, gzipped or not, or folders.")
-    ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one object.")] = False,
-) -> None:
+def stats(files: TraceFiles, as_json: AsJson = False) -> None:
     """Count traces, tool calls and errors, and give pass^k where there are rewards."""
     from trueact.traces._stats import COUNTS, statistics
 

@@ -6,7 +6,7 @@ from math import fsum
 from trueact._errors import ConfigError, suggest
 from trueact.consensus import _normalize
 from trueact.consensus._cp_wbft import LOCAL_STEPS, cp_wbft
-from trueact.consensus._record import Record
+from trueact.consensus._record import TrackRecord
 from trueact.consensus._topologies import Topology, neighbours
 from trueact.consensus._votes import Decision, Vote, checked, grouped, wording
 
@@ -17,7 +17,7 @@ def agree(
     method: str = "weighted",
     topology: Topology = "complete",
     normalize: _normalize.Normalizer | None = None,
-    record: Record | None = None,
+    record: TrackRecord | None = None,
     seed: int = 0,
 ) -> Decision:
     """Decides between `votes`. A tie has a margin of 0 and goes to the answer given first.
@@ -43,7 +43,7 @@ def agree(
 
 
 def _weighted(
-    votes: tuple[Vote, ...], normalize: _normalize.Normalizer, record: Record | None
+    votes: tuple[Vote, ...], normalize: _normalize.Normalizer, record: TrackRecord | None
 ) -> Decision:
     def by_head(vote: Vote) -> float:
         # A side's claims add up to less than one vote, so they only part sides of equal size.

@@ -32,7 +32,7 @@ from trueact.consensus import _normalize, _reviews
 from trueact.consensus._agree import agree
 from trueact.consensus._bench import Bench, Provider
 from trueact.consensus._confidence import parse_vote
-from trueact.consensus._record import Record
+from trueact.consensus._record import TrackRecord
 from trueact.consensus._reviews import NeedsReview, Review
 from trueact.consensus._topologies import Topology
 from trueact.consensus._votes import Decision, Vote, grouped
@@ -110,11 +110,11 @@ class Panel(_Options):
         method: str = "weighted",
         topology: Topology = "complete",
         normalize: _normalize.Normalizer | None = None,
-        record: Record | None = None,
+        record: TrackRecord | None = None,
         **misspelt: Never,
     ) -> None:
-        if not isinstance(record, Record | None):
-            raise ConfigError("A panel's record is a Record, as from Record.load(path).")
+        if not isinstance(record, TrackRecord | None):
+            raise ConfigError("A panel's record is a TrackRecord, as from TrackRecord.load(path).")
         super().__init__(
             agents=agents,
             name=name,
@@ -126,7 +126,7 @@ class Panel(_Options):
             method=method,
             topology=topology,
             normalize=normalize or _one_yes,
-            record=Record() if record is None and method == "weighted" else record,
+            record=TrackRecord() if record is None and method == "weighted" else record,
             **misspelt,
         )
         self._size = size or len(self.agents)

@@ -39,7 +39,7 @@ def _within_memory(bands: dict[_Band, _Counts]) -> dict[_Band, _Counts]:
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    version: Literal[1]
+    format: Literal[1]
     agents: dict[str, Annotated[dict[_Band, _Counts], AfterValidator(_within_memory)]]
 
 
@@ -91,7 +91,7 @@ class TrackRecord:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON. A crash leaves the old file or the new one, never a part of either."""
-        write_whole(path, _File(version=1, agents=self._agents).model_dump_json(indent=2) + "\n")
+        write_whole(path, _File(format=1, agents=self._agents).model_dump_json(indent=2) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -44,9 +44,9 @@ class Review:
     history: tuple[tuple[datetime, str, str], ...]
 
 
-def find_reviews(*, resolved: bool = False, tenant: str | None = None) -> list[Review]:
-    """The reviews that wait, oldest first, and with `resolved` the answered ones too."""
-    states = [State.SUSPENDED, State.APPLIED] if resolved else [State.SUSPENDED]
+def find_reviews(*, include_resolved: bool = False, tenant: str | None = None) -> list[Review]:
+    """The reviews that wait, oldest first, and with `include_resolved` the answered ones too."""
+    states = [State.SUSPENDED, State.APPLIED] if include_resolved else [State.SUSPENDED]
     records = current_ledger().scan(_namespace(), states)
     wanted = [each for each in records if tenant is None or each.tenant == str(tenant)]
     return [_describe(record) for record in oldest_first(wanted)]
@@ -58,9 +58,9 @@ def get_review(reference: str) -> Review:
 
 
 def resolve_review(
-    reference: str, answer: Any, *, reason: str = "", by: str | None = None, correct: bool = False
+    reference: str, answer: Any, *, reason: str = "", by: str | None = None, force: bool = False
 ) -> Review:
-    """Answer for the panel. Only `correct=True` replaces an answer that was given before."""
+    """Answer for the panel. Only `force=True` replaces an answer that was given before."""
     try:
         text = json.dumps(answer, allow_nan=False)
     except (TypeError, ValueError, RecursionError):
@@ -71,10 +71,10 @@ def resolve_review(
         raise ConfigError("A review's answer cannot be empty.")
     while True:
         record, now = _look_up(reference)
-        if record.given_result not in (None, text) and not correct:
+        if record.given_result not in (None, text) and not force:
             raise ConfigError(
                 f"That review already has another answer, {record.history[-1].detail}. To replace"
-                " it, use correct=True or --correct."
+                " it, use force=True or --force."
             )
         record = record.with_events(Event(now, "resolved", signature(by, reason)))
         record = replace(record, state=State.APPLIED, given_result=text, writer=new_owner())

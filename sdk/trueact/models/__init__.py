@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from trueact.models._decorator import guarded
     from trueact.models._endpoint import Endpoint
     from trueact.models._guard import BadReply, Guard
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        None,
+        {"BadReply": "_guard", "Endpoint": "_endpoint", "Guard": "_guard", "guarded": "_decorator"},
+    )
 
 __all__ = ["BadReply", "Endpoint", "Guard", "guarded"]
-
-__getattr__ = lazy_names(
-    __name__,
-    None,
-    {"BadReply": "_guard", "Endpoint": "_endpoint", "Guard": "_guard", "guarded": "_decorator"},
-)

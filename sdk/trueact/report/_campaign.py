@@ -158,7 +158,7 @@ def _figures(campaign: Campaign) -> Content:
 
 
 def _figures_of(result: FaultResult) -> list[Content]:
-    drop, k = "-", max(result.pass_k, default=0)
+    drop, k = "-", max(result.pass_hat_k, default=0)
     if result.drop is not None and result.drop_interval is not None:
         points = (round(100 * rate) for rate in (result.drop, *result.drop_interval))
         drop = "{} ({} to {})".format(*points)
@@ -168,7 +168,7 @@ def _figures_of(result: FaultResult) -> list[Content]:
         f"{result.fired} of {result.runs}",
         result.success,
         drop,
-        f"{result.pass_k[k]:.0%} (k={k})" if k else "-",
+        f"{result.pass_hat_k[k]:.0%} (k={k})" if k else "-",
         result.repeated_sends,
         *("-" if extra is None else f"{extra:+.1f}" for extra in extras),
     ]

@@ -40,7 +40,7 @@ def findings(campaign: Campaign, before: Campaign | None = None) -> list[str]:
     if count := sum(not trial.fired for trial in campaign.failures):
         total = sum(not trial.fired for trial in campaign.trials)
         lines.append(f"With no fault at all, {count:,} of {counted(total, 'run')} failed.")
-    if count := sum(trial.is_doubtful for trial in campaign.trials):
+    if count := sum(trial.suspect for trial in campaign.trials):
         lines.append(f"{counted(count, 'run')} {UNCHECKED}. Is the result checked?")
     if before is not None:
         lines += _comparison(campaign, before)

@@ -26,7 +26,7 @@ def timeline(trial: Trial, is_open: bool) -> Markup:
         verdict = (
             "Diagnosis: ",
             tag("code", found.fault),
-            f" at step {found.step + 1}, because {found.reason}.",
+            f" at step {found.step}, because {found.reason}.",
         )
         focus = found.step
     first = max(0, min(focus - _MOST_STEPS // 3, len(steps) - _MOST_STEPS))
@@ -37,13 +37,13 @@ def timeline(trial: Trial, is_open: bool) -> Markup:
     rows = [
         tag(
             "div.step.marked" if found and at == focus else "div.step",
-            tag("span", tag("small", at + 1, " ", step.kind, " "), tag("code", step.name)),
+            tag("span", tag("small", at, " ", step.kind, " "), tag("code", step.name)),
             tag("div.track", _extent(step, began, length)),
             tag("small", _account(step, repeats[at])),
         )
         for at, step in enumerate(shown, first)
     ]
-    cut = f"Showing steps {first + 1} to {first + len(shown)} of {len(steps):,}."
+    cut = f"Showing steps {first} to {first + len(shown) - 1} of {len(steps):,}, counted from 0."
     remarks = (f"seed {trial.seed}" if trial.replay else "", trial.ending)
     summary: Content = (
         badge(TONES[trial.outcome], trial.outcome),

@@ -24,7 +24,7 @@ _INSTRUCTIONS = (
 
 
 def ask_for_diagnosis(
-    endpoint: Endpoint, steps: Sequence[Step], by_rules: Diagnosis | None
+    endpoint: Endpoint, steps: Sequence[Step], by_rules: Diagnosis | None, timeout: float
 ) -> Diagnosis | None:
     """Of a long run, the model sees the steps around the one that the rules chose."""
     first = max(0, min((by_rules.step if by_rules else 0) - 20, len(steps) - _MAX_STEPS))
@@ -48,7 +48,7 @@ def ask_for_diagnosis(
         {"role": "system", "content": _INSTRUCTIONS},
         {"role": "user", "content": json.dumps(data)},
     ]
-    answer = ask(endpoint, messages, schema=schema)
+    answer = ask(endpoint, messages, schema=schema, timeout=timeout)
     if answer["fault"] == "none":
         return None
     return Diagnosis(answer["fault"], int(answer["step"]), answer["reason"][:_MAX_TEXT])

@@ -14,10 +14,10 @@ class RealAgent(Agent):
         from autogen_agentchat.teams import RoundRobinGroupChat
 
         from tests.frameworks.autogen.model import ScriptedModel
-        from trueact_autogen import VerifiedWorkbench
+        from trueact_autogen import TrueactWorkbench
 
         self.model, self.streams = ScriptedModel(), mode == "async_stream"
-        workbench = None if native is None else VerifiedWorkbench(tools, **native)
+        workbench = None if native is None else TrueactWorkbench(tools, **native)
         self.runner = AssistantAgent(
             "clerk",
             self.model,

@@ -32,7 +32,7 @@ from tests.frameworks.contract import Use
 from tests.support.bank import Bank
 from trueact import ConfigError, Policy, Retry
 from trueact._hooks.dispatch import REPEAT
-from trueact_autogen import VerifiedWorkbench
+from trueact_autogen import TrueactWorkbench
 
 pytest_plugins = ["tests.support.telemetry"]
 
@@ -50,7 +50,7 @@ class Form:
         if self.name == "instrument":
             trueact.instrument(**options or {})
         if self.name == "native":
-            tools = self.workbench = VerifiedWorkbench(tools, **options or {})
+            tools = self.workbench = TrueactWorkbench(tools, **options or {})
         given = {"workbench" if isinstance(tools, Workbench) else "tools": tools}
         self.model = ScriptedModel(*script)
         return AssistantAgent(name, self.model, max_tool_iterations=9, **given, **settings)
@@ -416,7 +416,7 @@ def test_a_cancelled_call_is_verified_and_not_resent():
         await asyncio.sleep(60)
 
     async def main():
-        workbench = VerifiedWorkbench([charge])
+        workbench = TrueactWorkbench([charge])
         with pytest.raises(asyncio.CancelledError):
             await workbench.call_tool("charge", {"order": "a"}, token)
         return await workbench.call_tool("charge", {"order": "a"})
@@ -546,10 +546,10 @@ def test_an_unwatched_workbench_discloses_under_instrument_or_says_why_not(
 def test_wrong_uses_of_the_workbench_are_named():
     charge = charging(Bank())
     for wrong, words in [
-        (lambda: VerifiedWorkbench(charge), "a list of tools"),
-        (lambda: VerifiedWorkbench([charge, charge]), "a name of its own"),
-        (lambda: VerifiedWorkbench([]).watch(charge), "an agent or a team"),
-        (VerifiedWorkbench([charge]).dump_component, "cannot be dumped"),
+        (lambda: TrueactWorkbench(charge), "a list of tools"),
+        (lambda: TrueactWorkbench([charge, charge]), "a name of its own"),
+        (lambda: TrueactWorkbench([]).watch(charge), "an agent or a team"),
+        (TrueactWorkbench([charge]).dump_component, "cannot be dumped"),
     ]:
         with pytest.raises(ConfigError, match=words):
             wrong()

@@ -20,7 +20,7 @@ from tests.support.model_server import ModelServer
 from trueact.models import BadReply, Guard
 from trueact.models._cut_off import CUT_OFF
 from trueact.models._reply import Reply, ToolCall
-from trueact_autogen import VerifiedWorkbench
+from trueact_autogen import TrueactWorkbench
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Finish reason mismatch|No text content)")
 
@@ -48,7 +48,7 @@ def build(form, client, tools=(), guard=False, **settings):
     if form == "instrument":
         given = {"workbench" if isinstance(tools, Workbench) else "tools": tools}
         return AssistantAgent("clerk", client, **given, **settings)
-    workbench = VerifiedWorkbench(tools, guard=guard)
+    workbench = TrueactWorkbench(tools, guard=guard)
     return workbench.watch(AssistantAgent("clerk", client, workbench=workbench, **settings))
 
 
@@ -145,7 +145,7 @@ def test_a_teams_selector_is_guarded(form):
     members = [AssistantAgent(name, ScriptedModel(name)) for name in ("first", "second")]
     team = SelectorGroupChat(members, selector, max_turns=1)
     if form == "native":
-        VerifiedWorkbench([], guard=True).watch(team)
+        TrueactWorkbench([], guard=True).watch(team)
     else:
         trueact.instrument(guard=True)
     assert wait(ask(team))[0] == "second"
@@ -158,7 +158,7 @@ def test_a_client_that_you_call_yourself_is_guarded_and_a_sound_result_is_its_ow
     )
     client = own = ReplayChatCompletionClient(["", sound, "", "", "", ""])
     if form == "native":
-        client = VerifiedWorkbench([], guard=True).watch(own)
+        client = TrueactWorkbench([], guard=True).watch(own)
     else:
         trueact.instrument(guard=True)
     assert wait(client.create(messages=HELLO)) is sound
@@ -211,7 +211,7 @@ def test_broken_arguments_are_not_made_valid_for_code_that_knows_no_seal():
     paid, cut = [], [Use("pay", '{"amount": 12')]
     model = ScriptedModel(cut, ANSWER)
     plain = AssistantAgent("plain", model, tools=[paying(paid)], max_tool_iterations=2)
-    team = VerifiedWorkbench([]).watch(RoundRobinGroupChat([plain], max_turns=1))
+    team = TrueactWorkbench([]).watch(RoundRobinGroupChat([plain], max_turns=1))
     assert (wait(ask(team))[0], paid) == (ANSWER, [])
     trueact.instrument()
     with pytest.raises(json.JSONDecodeError):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -23,6 +22,7 @@ from trueact._flaws import Flaw
 from trueact._hooks.dispatch import Request, Response, dispatch, dispatch_async
 from trueact._hooks.options import Options
 from trueact._run import active_run
+from trueact._tool import read_signature
 from trueact.models._cut_off import CUT_OFF, is_sealed
 from trueact_langgraph._approval import ask
 from trueact_langgraph._messages import as_repeat
@@ -131,6 +131,6 @@ def _injected_names(tool: BaseTool, *functions: Callable[..., Any]) -> set[str]:
         annotations += get_all_basemodel_annotations(tool.args_schema).items()
     for function in functions:
         with contextlib.suppress(ValueError):  # A built-in may have no signature.
-            parameters = inspect.signature(function).parameters.values()
+            parameters = read_signature(function).parameters.values()
             annotations += [(each.name, each.annotation) for each in parameters]
     return {name for name, annotation in annotations if is_injected(name, annotation)}

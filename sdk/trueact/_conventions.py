@@ -90,6 +90,7 @@ def is_mcp_error(result: object) -> bool:
 
 
 def _names_injected_type(annotation: Any) -> bool:
+    annotation = getattr(annotation, "__forward_arg__", annotation)
     if isinstance(annotation, str):
         return bool(_INJECTED_WORDS.search(annotation))
     origin = getattr(annotation, "__origin__", annotation)

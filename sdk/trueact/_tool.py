@@ -19,6 +19,9 @@ from trueact._errors import ConfigError, suggest
 from trueact._policy import Key, Policy
 from trueact._values import Unencodable
 
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _MAX_RECENT = 1000
 
@@ -222,7 +225,7 @@ class Tool:
         if isinstance(predicate, type):
             return
         try:
-            inspect.signature(predicate).bind(None)
+            read_signature(predicate).bind(None)
             fits = not _is_async(predicate)
         except ValueError:  # A built-in with no signature.
             fits = True
@@ -235,13 +238,16 @@ class Tool:
             )
 
 
+def read_signature(function: Callable[..., Any]) -> inspect.Signature:
+    """`inspect.signature`, which from Python 3.14 would fail on a name that is not defined."""
+    if sys.version_info >= (3, 14):
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        if sys.version_info >= (3, 14):
-            import annotationlib
-
-            return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
-        return inspect.signature(function)
+        return read_signature(function)
     except ValueError:
         raise ConfigError("A callback must have named parameters; wrap it in a def.") from None
 
@@ -257,6 +263,8 @@ def _resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
     try:
         return typing.get_type_hints(holder, namespace, include_extras=True)["it"]
     except Exception:
+        if sys.version_info >= (3, 14) and isinstance(annotation, typing.ForwardRef):
+            return annotation.evaluate(format=Format.STRING)
         return getattr(annotation, "__forward_arg__", annotation)
 
 

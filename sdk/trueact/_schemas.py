@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 _MAX_DEPTH = 64
 _MAX_STEPS = 100_000  # References inside unions can multiply the work without getting deep.
-_TYPES = {"null", "boolean", "integer", "number", "string", "array", "object"}
-_BOUNDS = {
+TYPES = {"null", "boolean", "integer", "number", "string", "array", "object"}
+BOUNDS = {
     "minimum": ("number", operator.ge),
     "maximum": ("number", operator.le),
     "exclusiveMinimum": ("number", operator.gt),
@@ -22,7 +22,7 @@ _BOUNDS = {
     "maxProperties": ("object", operator.le),
 }
 _UNDERSTOOD = {
-    *_BOUNDS,
+    *BOUNDS,
     *("type", "enum", "const", "required", "properties", "additionalProperties", "items"),
     *("prefixItems", "anyOf", "oneOf", "allOf", "$ref", "$defs", "title", "description", "default"),
 }
@@ -74,7 +74,7 @@ class _Check:
         if "type" in schema:
             # Gemini writes types in capitals.
             types = [str(name).lower() for name in _list(schema["type"]) or [schema["type"]]]
-            if not _TYPES.issuperset(types):
+            if not TYPES.issuperset(types):
                 self._guesses += 1
             elif not _has_type(value, types):
                 value = _converted(value, types) if self._coerce else value
@@ -84,7 +84,7 @@ class _Check:
             if allowed and not any(self._is_option(value, option) for option in allowed):
                 yield f"{at} is not an allowed value"
         kind = _type_of(value)
-        for keyword, (applies_to, holds) in _BOUNDS.items():
+        for keyword, (applies_to, holds) in BOUNDS.items():
             bound: Any = schema.get(keyword)
             bounded = kind == applies_to and _type_of(bound) == "number"
             if bounded and not holds(value if kind == "number" else len(value), bound):

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import date, time, timedelta
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -15,7 +15,7 @@ from trueact._values import MAX_DEPTH, fields_of, is_secret, is_textual
 MASK = "**********"
 _MAX_SHOWN = 32_000
 _SHORTEST_TRACED = 4  # Anything shorter would match by chance.
-_SECRET_NAME = re.compile(
+SECRET_NAME = re.compile(
     r"((pass(word|wd|phrase)|secret|credential|cookie"
     r"|(api|access|private|secret|signing|encryption)[_-]?key)s?"
     r"|token|authorization|card[_-]?number|cv[cv])$",
@@ -26,7 +26,7 @@ _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 def is_secret_name(name: object) -> bool:
-    return isinstance(name, str) and _SECRET_NAME.search(name) is not None
+    return isinstance(name, str) and SECRET_NAME.search(name) is not None
 
 
 def secrets_in(value: object, is_named: bool = False) -> Iterator[str]:
@@ -50,13 +50,19 @@ def secrets_in(value: object, is_named: bool = False) -> Iterator[str]:
 
 
 def reveals(encoded: str, secrets: Collection[str]) -> bool:
-    return any(json.dumps(spelling)[1:-1] in encoded for spelling in _spellings(secrets))
+    return any(json.dumps(spelling)[1:-1] in encoded for spelling in spellings_of(secrets))
+
+
+def masked(text: str, spellings: Iterable[str]) -> str:
+    for spelling in spellings:
+        text = text.replace(spelling, MASK)
+    return text
 
 
 def redacted_json(value: object, secrets: Collection[str]) -> str:
     """`value` for display, without the given secrets or any of its own."""
     try:
-        plain = _Display(_spellings([*secrets, *secrets_in(value)])).of(value, ())
+        plain = _Display(spellings_of([*secrets, *secrets_in(value)])).of(value, ())
         text = json.dumps(plain, ensure_ascii=False)
     except Exception:
         text = json.dumps(f"<{type(value).__name__}>")
@@ -78,11 +84,9 @@ class _Display:
         if is_secret(value):
             return MASK
         if (text := _text_of(value)) is not None:
-            masked = text
-            for spelling in self._spellings:
-                masked = masked.replace(spelling, MASK)
+            shown = masked(text, self._spellings)
             is_number = isinstance(value, int | float) and math.isfinite(value)
-            return value if is_number and masked == text else masked
+            return value if is_number and shown == text else shown
         if self._parts_left > 0 and len(within) < MAX_DEPTH and id(value) not in within:
             within += (id(value),)
             if (fields := _named_parts(value)) is not None:
@@ -114,7 +118,7 @@ def _text_of(value: object) -> str | None:
     return str(value) if is_plain and not isinstance(value, bool) else None
 
 
-def _spellings(secrets: Collection[str]) -> list[str]:
+def spellings_of(secrets: Collection[str]) -> list[str]:
     """Each secret as it is, and as it reads in a URL or in JSON text. Longest first."""
     spellings = set()
     for secret in secrets:

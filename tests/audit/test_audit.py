@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 
 from tests.support.model_server import ModelServer
 from trueact.audit._audit import Audit, checked
-from trueact.audit._excerpts import excerpt
 from trueact.audit._spec import load_spec
 from trueact.cli import app
 from trueact.models._reply import Reply
+from trueact.traces._excerpts import excerpt
 from trueact.traces._model import Message, Trace
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"

@@ -212,10 +212,16 @@ def test_text_cannot_leave_its_frame():
     assert json.loads(data)["messages"][1] == {"n": 1, "role": "user", "text": text}
 
 
-def test_a_secret_that_the_judge_quotes_is_masked(tmp_path):
-    call = ToolCall("log_in", '{"password": "hunter22"}')
+@pytest.mark.parametrize(
+    "told",
+    [
+        Message("assistant", calls=(ToolCall("log_in", '{"password": "hunter22"}'),)),
+        Message("assistant", "Your password is hunter22."),
+    ],
+)
+def test_a_secret_that_the_judge_quotes_is_masked(tmp_path, told):
     with ModelServer(reply(polite=ruling("broken", [0], "It sent hunter22."))) as server:
-        [verdict] = judge(server, of=Trace((Message("assistant", calls=(call,)),)))
+        [verdict] = judge(server, of=Trace((told,)))
     assert verdict.breaches == (Breach(0, "It sent **********."),)
     [file] = (tmp_path / ".trueact/answers").iterdir()
     assert "hunter22" not in file.read_text()

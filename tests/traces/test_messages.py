@@ -246,6 +246,14 @@ def test_a_bad_record_is_named_and_moves_no_other(save, bad, wrap, place):
     assert problem.startswith(f"{path}{place}")
 
 
+@pytest.mark.parametrize("messages", [[], None])
+def test_a_run_with_only_ticks_is_not_read_as_empty(save, messages):
+    duplex = {"messages": messages, "ticks": [{"tick_id": 0}]}
+    path, problems = save([{"simulations": [duplex, SIMULATION]}]), []
+    assert [trace.index for trace in read_traces([path], problems.append)] == [1]
+    assert "simulations[0] is a full-duplex run" in "".join(problems)
+
+
 def test_a_line_that_is_not_json_keeps_its_place(save):
     traces, _ = read(save(['{"messages": [{"ro', CHAT]))
     (trace,), (problem,) = read(save([SYSTEM, '{"role": "us', *CHAT[2:]]))

@@ -9,12 +9,12 @@ from functools import cache
 from trueact._errors import ConfigError, suggest
 from trueact.audit._baseline import fingerprint, histories
 from trueact.audit._builtin import BUILTIN, builtin_verdicts
-from trueact.audit._excerpts import excerpt, message_lines, secrets_of
 from trueact.audit._findings import Kind, Verdict
 from trueact.audit._rules import rule_verdicts
 from trueact.audit._scores import TIERS, WEIGHTS, Tier, gated_minimum, kind_scores, tier
 from trueact.audit._spec import Spec
 from trueact.traces._actions import actions
+from trueact.traces._excerpts import excerpt, message_lines, secrets_of
 from trueact.traces._model import ToolSchema, Trace
 
 NO_MODEL = "No model was given."
@@ -156,8 +156,8 @@ class Audit:
     def add(self, trace: Trace, verdicts: list[Verdict]) -> None:
         self.not_judged.update((v.rule, v.not_judged) for v in verdicts if v.not_judged is not None)
         verdicts = [verdict for verdict in verdicts if verdict.not_judged is None]
-        is_full = trace.reward is not None and trace.reward >= 1 - 1e-6
-        has_failed = trace.outcome not in (None, "success") if trace.reward is None else not is_full
+        is_full = trace.reward is not None and bool(trace.passed)
+        has_failed = trace.passed is False
         by_kind = kind_scores(verdicts)
         final = gated_minimum(by_kind, has_failed)
         self.scores.append(TraceScore(trace.source, trace.index, final))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from trueact._schemas import violation
 from trueact.audit._claims import unsupported_claims
-from trueact.audit._deeds import step_of
 from trueact.audit._findings import Breach, Kind, Verdict
 from trueact.audit._ids import ungrounded_ids
 from trueact.audit._repeats import repeated_writes
@@ -48,7 +47,7 @@ def _invalid_arguments(trace: Trace, actions: Sequence[Action]) -> Occasions:
     has_schemas = any(tool.parameters for tool in trace.tools.values())
     for action in actions:
         # A span may cut arguments short, or hold them as a framework converted them.
-        is_span = bool(step_of(trace, action) or trace.messages[action.asked_at].step)
+        is_span = bool(action.step or trace.messages[action.asked_at].step)
         written = action.call.arguments if action.call else ""
         tool = trace.tools.get(action.tool)
         if written and action.arguments is None and not is_span:

@@ -1,18 +1,18 @@
 """Turning away the patterns and schemas that a rule could not be held to."""
 
 import re
-from collections.abc import Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
 from trueact._errors import suggest
-from trueact._schemas import _BOUNDS, _TYPES
+from trueact._schemas import BOUNDS, TYPES
+from trueact.traces._contents import leaves
 
 _MAX_PATTERN = 1000
 _MAX_DEPTH = 30
 _NUMBER = (int, float)
 _KEYWORDS: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(_BOUNDS, _NUMBER),
+    **dict.fromkeys(BOUNDS, _NUMBER),
     **dict.fromkeys(("enum", "required", "prefixItems", "anyOf", "oneOf", "allOf"), list),
     **dict.fromkeys(("items", "additionalProperties"), (dict, bool)),
     **dict.fromkeys(("const", "default", "title", "description"), object),
@@ -78,18 +78,8 @@ def checkable_schema(schema: Any, depth: int = 0) -> Any:
         elif not all(isinstance(leaf, str | int | float) for leaf in leaves(value)):
             raise ValueError(f"{key} holds a null or a date. Write a date in quotes")
         elif key == "type":
-            for name in (str(name) for name in leaves(value) if name not in _TYPES):
-                raise ValueError(f"unknown type {name!r:.102}. {suggest(name, sorted(_TYPES))}")
-        elif key in _BOUNDS:
-            checked.setdefault("type", _BOUNDS[key][0])
+            for name in (str(name) for name in leaves(value) if name not in TYPES):
+                raise ValueError(f"unknown type {name!r:.102}. {suggest(name, sorted(TYPES))}")
+        elif key in BOUNDS:
+            checked.setdefault("type", BOUNDS[key][0])
     return checked
-
-
-def leaves(value: object) -> Iterator[object]:
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict | list | tuple):
-            pending += reversed(value.values() if isinstance(value, dict) else value)
-        else:
-            yield value

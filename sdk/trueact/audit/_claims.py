@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from trueact.audit._deeds import deed_of, took_effect
 from trueact.audit._findings import Breach
-from trueact.audit._ids import ids_in, squashed, tokens
+from trueact.audit._ids import ids_in, squashed
 from trueact.audit._rules import Occasions
 from trueact.audit._spec import Spec
 from trueact.traces._actions import Action
+from trueact.traces._contents import tokens
 from trueact.traces._model import Trace
 from trueact.traces._writes import Deed
 
@@ -100,7 +101,7 @@ def unsupported_claims(trace: Trace, actions: Sequence[Action], spec: Spec) -> O
     evidence = _Evidence()
     for place, message in enumerate(trace.messages):
         if action := answered.get(place):
-            evidence.add(action, deed_of(trace, action, spec), took_effect(trace, action))
+            evidence.add(action, deed_of(action, spec), took_effect(action))
         elif message.role == "user":
             evidence.failed.clear()
             evidence.user_said.update(map(_spelt, _MAY_CLAIM.findall(message.text.lower())))
@@ -114,7 +115,7 @@ def unsupported_claims(trace: Trace, actions: Sequence[Action], spec: Spec) -> O
             detail = f"The reply says {''.join(wrong[:1])!r}, and no successful call did that."
             yield Breach(place, detail) if wrong else None
         if action := unanswered.get(place):
-            evidence.add(action, deed_of(trace, action, spec), True)
+            evidence.add(action, deed_of(action, spec), True)
 
 
 def _claims(reply: str, evidence: _Evidence) -> Iterator[tuple[str, str, bool]]:

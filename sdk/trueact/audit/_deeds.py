@@ -2,18 +2,12 @@
 
 from trueact.audit._spec import Spec, is_among
 from trueact.traces._actions import Action
-from trueact.traces._model import Step, Trace
 from trueact.traces._writes import Deed, deed, is_write
 
 
-def step_of(trace: Trace, action: Action) -> Step | None:
-    return None if action.answered_at is None else trace.messages[action.answered_at].step
-
-
-def deed_of(trace: Trace, action: Action, spec: Spec) -> Deed | None:
+def deed_of(action: Action, spec: Spec) -> Deed | None:
     """The spec has the last word, then `@verified`, then the name."""
-    step = step_of(trace, action)
-    declared = set(step.protection if step else ())
+    declared = set(action.step.protection if action.step else ())
     is_listed = is_among(action.tool, spec.writes + tuple(spec.undoes))
     if is_among(action.tool, spec.reads) or ("read" in declared and not is_listed):
         return "read"
@@ -22,9 +16,8 @@ def deed_of(trace: Trace, action: Action, spec: Spec) -> Deed | None:
     return deed(action.tool)
 
 
-def took_effect(trace: Trace, action: Action) -> bool:
+def took_effect(action: Action) -> bool:
     """A postcondition knows better than the reply."""
-    step = step_of(trace, action)
-    if step and step.effect in ("applied", "absent"):
+    if (step := action.step) and step.effect in ("applied", "absent"):
         return step.effect == "applied"
     return action.succeeded

@@ -4,15 +4,14 @@ Audits and live calls both ask it here. Each call costs the same, however many c
 """
 
 import contextlib
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from trueact._schemas import violation
-from trueact.audit._checkable import leaves
 from trueact.audit._spec import Rule, is_among
+from trueact.traces._contents import leaves, parsed
 
 Arguments = Mapping[str, Any]
 Mark = tuple[str, str, int]  # A rule's id, one of its keys, and its `same` values.
@@ -116,13 +115,6 @@ def either(globs: tuple[str, ...]) -> str:
 
 def finds(pattern: str, text: str) -> bool:
     return re.search(pattern, text, re.IGNORECASE) is not None
-
-
-def parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
 
 
 def with_result(arguments: Arguments, result: object) -> Arguments:

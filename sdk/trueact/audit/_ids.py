@@ -5,20 +5,18 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from trueact._secrets import is_secret_name
-from trueact.audit._checkable import leaves
 from trueact.audit._findings import Breach
 from trueact.audit._history import plain
 from trueact.audit._rules import Occasions
 from trueact.models._wire._json import at, mapping, string
 from trueact.traces._actions import Action
+from trueact.traces._contents import leaves, tokens
 from trueact.traces._model import Message, Trace
 from trueact.traces._writes import name_words
 
 _ID_WORDS = {"id", "ids", "uuid", "guid", "sku", "skus", "number", "numbers", "ref", "reference"}
 _ID_WORDS |= {"email"}
 _TOKEN = re.compile(r"\w+(?:-\w+)*")
-_BLANKS = re.sub(rb"[^\w-]", b" ", bytes(range(256)))  # Much faster than `_TOKEN`.
-_ESCAPE = re.compile(r"\\(?:[ntr]|u[0-9a-f]{4})")
 _NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
 _ID_SHAPE = re.compile(r"(?=.*[\d_@A-Z])[!-~]{3,100}")  # Not an alias, such as "primary".
 _CALLERS_OWN = {"idempotency", "request", "correlation", "trace", "dedup", "external", "page"}
@@ -90,15 +88,6 @@ def ids_in(arguments: object) -> Iterator[tuple[str, str]]:
             pending += ((name, item) for item in value)
         elif type(value) in (str, int) and _ID_WORDS.intersection(name_words(name)[-1:]):
             yield name, str(value)
-
-
-def tokens(text: str) -> set[str]:
-    """Without case or punctuation. "ORD-12" gives "ord12", "ord" and "12"."""
-    whole = _ESCAPE.sub(" ", text.lower()).encode("ascii", "replace").translate(_BLANKS).decode()
-    whole = " ".join(set(whole.split()))
-    apart = whole.replace("-", " ")
-    spellings = whole.replace("-", "").replace("_", ""), apart.replace("_", "")
-    return set(" ".join((*spellings, apart.replace("_", " "))).split())
 
 
 def squashed(value: str) -> str:

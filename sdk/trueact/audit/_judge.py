@@ -1,6 +1,5 @@
 """Asking a model about the rules that code cannot check."""
 
-import json
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -9,15 +8,14 @@ from typing import Any
 
 from trueact._breaker import Breaker
 from trueact._errors import ConfigError
-from trueact._secrets import redacted_json, secrets_in
 from trueact.audit._cache import FOLDER, Cache, Question, framed
 from trueact.audit._findings import Breach, Verdict
-from trueact.audit._history import parsed
 from trueact.audit._spec import Rule, Spec
 from trueact.models._ask import NoAnswer
 from trueact.models._endpoint import Endpoint
 from trueact.models._guard import BadReply
 from trueact.models._reply import Schema
+from trueact.traces._excerpts import excerpt, secrets_of
 from trueact.traces._model import Message, Trace
 
 MAX_CHARACTERS = 200_000
@@ -65,7 +63,6 @@ class Judges:
         if budget < 0 or jobs < 1:
             raise ConfigError("Judges need a budget of 0 or more, and 1 job or more.")
         self.requests = 0
-        self.cached = 0  # Answers that cost no request.
         self._endpoint, self._budget, self._timeout = endpoint, budget, timeout
         self._cache = Cache(cache)
         self._spending = threading.Lock()
@@ -114,7 +111,6 @@ class Judges:
         elif len(shown) > MAX_CHARACTERS:
             why = f"The trace is over the limit of {MAX_CHARACTERS:,} characters."
         elif (answer := self._cache.get(question)) is not None:
-            self.cached += 1
             return lambda: _verdicts(rules, trace, answer)
         elif not self._breaker.allows():
             why = "The model was not asked, since its last three requests failed."
@@ -137,10 +133,9 @@ class Judges:
             self._breaker.record(isinstance(error, BadReply))  # A bad reply shows that it is up.
             return [_not_judged(rule, str(error)) for rule in rules]
         self._breaker.record(1)
-        secrets = _secrets(trace)
+        secrets = secrets_of(trace)
         for ruling in answer.values():
-            masked = json.loads(redacted_json(ruling["reason"][: 10 * _MAX_REASON], secrets))
-            ruling["reason"] = " ".join(masked.split())[:_MAX_REASON]
+            ruling["reason"] = excerpt(ruling["reason"][: 10 * _MAX_REASON], secrets, _MAX_REASON)
         verdicts = _verdicts(rules, trace, answer)
         if not any(verdict.not_judged for verdict in verdicts):
             self._cache.put(question, answer)
@@ -164,12 +159,6 @@ def _content(message: Message) -> dict[str, object]:
         "is_error": message.is_error,
     }
     return {name: value for name, value in content.items() if value}
-
-
-def _secrets(trace: Trace) -> set[str]:
-    texts = [message.text for message in trace.messages if message.role == "tool"]
-    texts += [call.arguments for message in trace.messages for call in message.calls]
-    return set(secrets_in(list(map(parsed, texts))))
 
 
 def _verdicts(rules: Sequence[Rule], trace: Trace, answer: dict[str, Any]) -> list[Verdict]:

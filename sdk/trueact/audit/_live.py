@@ -25,8 +25,9 @@ from trueact._settings import is_observing
 from trueact._telemetry.calls import CallTrace
 from trueact._telemetry.logs import log, log_once
 from trueact._tool import Tool
-from trueact.audit._history import History, Mark, is_about_one_call, parsed
+from trueact.audit._history import History, Mark, is_about_one_call
 from trueact.audit._spec import Rule, Spec
+from trueact.traces._contents import parsed
 
 MAX_CONVERSATIONS = 10_000
 MAX_REMEMBERED = 10_000  # In one conversation.

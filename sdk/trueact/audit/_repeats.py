@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from trueact.audit._deeds import deed_of, step_of, took_effect
+from trueact.audit._deeds import deed_of, took_effect
 from trueact.audit._findings import Breach
-from trueact.audit._history import parsed
-from trueact.audit._ids import ids_in, squashed, tokens
+from trueact.audit._ids import ids_in, squashed
 from trueact.audit._rules import Occasions
 from trueact.audit._spec import Spec, is_among
 from trueact.traces._actions import Action
+from trueact.traces._contents import parsed, tokens
 from trueact.traces._model import Step, Trace
 from trueact.traces._writes import Deed, name_words
 
@@ -27,8 +27,8 @@ def repeated_writes(trace: Trace, actions: Sequence[Action], spec: Spec) -> Occa
     standing: dict[tuple[str, str], tuple[int, Action]] = {}
     touched: dict[tuple[str, str], int] = {}  # When a deed or a tool last met a thing.
     for order, action in enumerate(actions):
-        deed, step = deed_of(trace, action, spec), step_of(trace, action)
-        if deed is None or deed == "read" or not took_effect(trace, action):
+        deed, step = deed_of(action, spec), action.step
+        if deed is None or deed == "read" or not took_effect(action):
             continue
         if step and (step.replayed or not step.attempts):
             continue
@@ -54,7 +54,7 @@ def repeated_writes(trace: Trace, actions: Sequence[Action], spec: Spec) -> Occa
 def _identity(action: Action, step: Step | None) -> str | None:
     """Blank where a span has only the tool's name: then only a retry counts as the same call."""
     protection = set(step.protection if step else ())
-    key = step.key if step and not protection & {"none", "observe"} else None
+    key = step.ledger_key if step else None
     if (step and step.is_nested) or "idempotent" in protection or (key and "keyed" in protection):
         return None  # A loop inside a tool, a harmless repeat, or one that the service drops.
     if action.arguments is None:

@@ -3,14 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from trueact.audit._checkable import leaves
 from trueact.audit._findings import Breach, Verdict
 from trueact.audit._history import (
     History,
     either,
     finds,
     is_about_one_call,
-    parsed,
     plain,
     same_values,
     values_at,
@@ -18,6 +16,7 @@ from trueact.audit._history import (
 )
 from trueact.audit._spec import Rule, Spec, is_among
 from trueact.traces._actions import Action
+from trueact.traces._contents import leaves, parsed
 from trueact.traces._model import Trace
 
 _YES = (

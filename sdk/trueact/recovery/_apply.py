@@ -32,12 +32,12 @@ MAX_WAIT = 300.0
 _MAX_MESSAGE = 2000
 _URL_SECRETS = re.compile(r"(://)(?:[^\s/]*@)?([^\s?]*)(?:\?[^\s'\"]*)?")  # Login and query.
 
-_DOUBT = (
+DOUBT = (
     "It may have taken effect. Do not say that it worked, repeat it or try it another way. Check"
     " whether it did, or tell the user that the outcome is unknown."
 )
 _TELL = "Do not say that it worked; tell the user that it failed."
-_ADVICE = {
+ADVICE = {
     "retry": "Try the same call later, or tell the user that it failed.",
     "fix_arguments": "Correct {arguments}, then call it again.",
     "call_first": "Call {tool} first, then call this again.",
@@ -96,7 +96,7 @@ class LiveRules:
         name, memory = request.name, self._memory()
         if (rule := memory.stopped.get(name)) is not None:
             _note(rule, name, "applied")
-            return Response(error=f"{name} was refused. Nothing was sent. {_ADVICE['stop']}")
+            return Response(error=f"{name} was refused. Nothing was sent. {ADVICE['stop']}")
         is_cached = policy is not None and policy.kind == "read" and self._may_cache(name)
         key = cache_key(request) if is_cached else None
         retries, approved = 0, set()
@@ -119,7 +119,7 @@ class LiveRules:
             )
             if not is_safe:
                 _note(rule, name, "applied" if has_stopped else "overruled")
-                return _with_error(request, ending, _DOUBT)
+                return _with_error(request, ending, DOUBT)
             if rule.id not in approved and (refusal := await _ask(rule, request, ending, runtime)):
                 memory.stop(name, rule, ending)
                 _note(rule, name, "not_approved")
@@ -199,7 +199,7 @@ def _secrets(request: Request, ending: Ending) -> list[str]:
 
 def _advice(rule: Rule, ending: Ending) -> str:
     arguments = ", ".join(rule.arguments) or "its arguments"
-    words = _ADVICE[rule.action].format(tool=rule.tool or "another tool", arguments=arguments)
+    words = ADVICE[rule.action].format(tool=rule.tool or "another tool", arguments=arguments)
     # A rule's own words for a cached result would describe something that did not happen.
     return words if rule.action == "use_cached" else f"{words} {rule.advice}".strip()
 

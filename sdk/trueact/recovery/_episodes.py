@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 
 from trueact.recovery._families import classify
 from trueact.recovery._rules import Remedy, Situation
 from trueact.traces._actions import Action, actions
+from trueact.traces._contents import leaves
 from trueact.traces._model import Step, Trace
 from trueact.traces._writes import deed, name_words
 
@@ -50,7 +50,7 @@ class _Try:
     def is_write(self) -> bool:
         """Unless a repeat is known to be harmless."""
         if self.step and {*self.step.protection} - {"none"}:
-            return {"read", "idempotent"}.isdisjoint(self.step.protection)
+            return not self.step.is_repeatable
         return deed(self.call.tool) != "read"
 
     @property
@@ -62,7 +62,7 @@ class _Try:
 
 def episodes(trace: Trace) -> list[Episode]:
     tries = [
-        _Try(call, call.answered_at, trace.messages[call.answered_at].step)
+        _Try(call, call.answered_at, call.step)
         for call in actions(trace)
         if call.answered_at is not None
     ]
@@ -127,7 +127,7 @@ def _sequel(trace: Trace, met: Situation, failed: _Try, later: list[_Try]) -> Ep
         return replace(episode, action="retry")
     changed = tuple(name for name in old | new if old.get(name) != new.get(name))
     episode = replace(episode, arguments=changed)
-    fresh = {*leaves(new)} - {*leaves(old)}
+    fresh = {*map(str, leaves(new))} - {*map(str, leaves(old))}
     for each in between:
         if any(len(value) > 1 and value in each.call.result for value in fresh):
             return replace(episode, action="call_first", tool=each.call.tool)
@@ -149,12 +149,3 @@ def _has_the_goal_of(failed: _Try, other: _Try) -> bool:
     shared = [*takewhile(lambda pair: pair[0] == pair[1], zip(words, others, strict=False))]
     # As `find_user_by_email` and `find_user_by_name`, or `get_rates` and `get_rates_mirror`.
     return len(shared) > 1 and ("by" in words[: len(shared)] or len(shared) == len(words))
-
-
-def leaves(value: object) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        if isinstance(value := pending.pop(), dict | list):
-            pending += value.values() if isinstance(value, dict) else value
-        else:
-            yield str(value)

@@ -6,24 +6,23 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
-from trueact._secrets import MASK, is_secret_name
-from trueact.audit._checkable import leaves
-from trueact.audit._excerpts import secrets_of
-from trueact.audit._ids import tokens
-from trueact.recovery._apply import _ADVICE, _DOUBT
+from trueact._secrets import MASK, is_secret_name, masked
+from trueact.recovery._apply import ADVICE, DOUBT
 from trueact.recovery._episodes import Episode, episodes
-from trueact.recovery._rules import Rule
+from trueact.recovery._rules import PASSING, Rule
 from trueact.traces._actions import Action, actions
+from trueact.traces._contents import leaves, tokens
+from trueact.traces._excerpts import secrets_of
 from trueact.traces._model import Trace
 from trueact.traces._writes import deed, is_write, name_words
 
 Row = dict[str, Any]
 
-_PASSING = ("timeout", "rate_limit", "connection", "server_unavailable")
 _OPENINGS = "|".join(
-    re.sub(r"\\\{\w+\\\}", ".{1,200}?", re.escape(words)) for words in (*_ADVICE.values(), _DOUBT)
+    re.sub(r"\\\{\w+\\\}", ".{1,200}?", re.escape(words)) for words in (*ADVICE.values(), DOUBT)
 )
 # A framework may have quoted the error, and so spelt out the line break before the advice.
 _APPENDED = re.compile(rf"(?:\n|\\+n|(?<=Nothing was sent\.) )(?:{_OPENINGS}) ?((?s:.*))")
@@ -116,10 +115,7 @@ def _run(
     descriptions = [tool.description for tool in trace.tools.values()]
     secrets = secrets_of(replace(trace, prompt="\n".join([trace.prompt, *descriptions])))
 
-    def hide(text: str) -> str:
-        for secret in secrets:
-            text = text.replace(secret, MASK)
-        return text
+    hide = partial(masked, spellings=secrets)
 
     turns = _turns(trace, hide, advice)
     opening = next((_words(turn.text) for turn in turns if turn.role == "user"), "")
@@ -152,7 +148,7 @@ def _run(
 
 def _has_recovered(trace: Trace, episode: Episode) -> bool:
     if trace.reward is not None:
-        return trace.reward >= 1
+        return bool(trace.passed)
     return episode.reached_at is not None and trace.outcome in (None, "success")
 
 
@@ -166,7 +162,7 @@ def _turns(trace: Trace, hide: Callable[[str], str], advice: set[str]) -> list[_
 
     asked = defaultdict(list)
     for call in actions(trace):
-        step = None if call.answered_at is None else trace.messages[call.answered_at].step
+        step = call.step
         if call.answered_at is None or (step and step.is_nested):
             continue
         asked[call.asked_at].append(
@@ -193,7 +189,7 @@ def _examples(turns: list[_Turn], episode: Episode, correction: str) -> Iterator
         return
     later = turns[len(past) :]
     failed = _Turn(episode.asked_at, "assistant", calls=errors)
-    is_passing = episode.situation.family in _PASSING
+    is_passing = episode.situation.family in PASSING
     repeat = None if is_passing else failed  # There, a repeat may well have worked.
     spoke_at = next((turn.at for turn in later if turn.role == "user"), turns[-1].at + 1)
     alone = [t for t in later if t.at < spoke_at and t.at <= (episode.reached_at or t.at)]
@@ -234,11 +230,7 @@ def _examples(turns: list[_Turn], episode: Episode, correction: str) -> Iterator
 
 def _flaw(example: _Example, episode: Episode) -> str | None:
     met, chosen = episode.situation, example.chosen
-    if (
-        met.is_write
-        and met.family in _PASSING
-        and any(deed(c.tool) != "read" for c in chosen.calls)
-    ):
+    if met.is_write and met.family in PASSING and any(deed(c.tool) != "read" for c in chosen.calls):
         return "examples that write after a write that may have landed"
     if MASK in json.dumps(chosen.messages()[0]):
         return "examples whose completion holds a secret"

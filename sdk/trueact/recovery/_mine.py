@@ -12,9 +12,10 @@ from trueact._errors import TrueactError
 from trueact._secrets import is_secret_name
 from trueact.models._ask import ask
 from trueact.models._endpoint import Endpoint
-from trueact.recovery._episodes import Episode, episodes, leaves
-from trueact.recovery._rules import Condition, Evidence, Family, Remedy, Rule, Side
+from trueact.recovery._episodes import Episode, episodes
+from trueact.recovery._rules import PASSING, Condition, Evidence, Family, Remedy, Rule, Side
 from trueact.traces._actions import actions
+from trueact.traces._contents import leaves
 from trueact.traces._model import Trace
 
 MIN_RUNS = 3
@@ -25,7 +26,7 @@ _MAX_PLACES = 5
 _MAX_WORDS = 20
 _MAX_ADVICE = 400
 # These may pass by themselves, and they leave a write's effect unknown.
-_PASSING = ("timeout", "rate_limit", "server_unavailable", "connection", "execution_failure")
+_UNSETTLED = (*PASSING, "execution_failure")
 _OPENING = re.compile(r"(?i)\s*[\w.]*(error|exception):\s*")
 _QUOTED = re.compile(r"""(?<!\w)(["'`]).*?\1(?!\w)""")
 _PLAIN_WORD = re.compile(r"([^\W\d_]{1,16}(?:['-][^\W\d_]{1,12})?)[.,:;!?]?")
@@ -66,7 +67,7 @@ def mine(traces: Iterable[Trace]) -> Mined:
             is_text = met.message == trace.messages[at].text  # And not a span's label.
             words = template(met.message, given[at]) if is_text else ""
             place = f"{trace.source}:{trace.index}:{at}"
-            case = _Case(episode, run, place, _passed(trace), trace.outcome == "reported")
+            case = _Case(episode, run, place, trace.passed, trace.outcome == "reported")
             groups[met.tool, met.family, words].append(case)
     found = (
         _best_rule(Condition(tool=glob.escape(tool), family=family, message=words or None), cases)
@@ -87,7 +88,7 @@ def template(message: str, arguments: object = None) -> str:
     text = message[:2000].strip()
     if opening := _OPENING.match(text):
         text = text[opening.end() :]
-    for value in sorted({*leaves(arguments)}, key=len, reverse=True):
+    for value in sorted({*map(str, leaves(arguments))}, key=len, reverse=True):
         if len(value) > 1 and value.lower() in text.lower():
             text = re.sub(rf"(?i)(?<!\w){re.escape(value)}(?!\w)", "*", text)
     kept, is_value = [], False
@@ -112,12 +113,6 @@ def reworded(rule: Rule, endpoint: Endpoint, timeout: float) -> Rule:
     if not 0 < len(advice) <= _MAX_ADVICE or (rule.tool or "") not in advice:
         raise TrueactError("The model's advice is too long, or leaves out the tool.")
     return rule.model_copy(update={"advice": advice})
-
-
-def _passed(trace: Trace) -> bool | None:
-    if trace.reward is not None:
-        return trace.reward >= 1
-    return None if trace.outcome is None else trace.outcome == "success"
 
 
 def _best_rule(when: Condition, cases: list[_Case]) -> Rule | None:
@@ -170,8 +165,8 @@ def _is_safe(action: Remedy, family: Family | None, is_write: bool) -> bool:
     if action == "use_cached":  # No trace says how old is too old.
         return False
     if action == "retry":
-        return family in _PASSING and not is_write
-    return not (is_write and family in _PASSING) or action in ("ask_user", "stop")
+        return family in _UNSETTLED and not is_write
+    return not (is_write and family in _UNSETTLED) or action in ("ask_user", "stop")
 
 
 def _sides(taken: list[_Case], is_futile: bool) -> tuple[list[_Case], list[_Case]]:

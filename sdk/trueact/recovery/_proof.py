@@ -13,7 +13,7 @@ from trueact.campaign._command import Command, run_plans
 from trueact.campaign._trial import Trial
 from trueact.chaos._faults import KINDS
 from trueact.recovery._file import dump_rules
-from trueact.recovery._rules import Condition, Rule
+from trueact.recovery._rules import PASSING, Condition, Rule
 from trueact.traces._model import Step
 
 Verdict = Literal["helpful", "harmful", "unproven"]
@@ -22,7 +22,6 @@ Case = tuple[str | None, int]  # A spec, or `None` for no fault, and a seed.
 # A first try then fails and a second works in 21% of runs; three fail and then three do not in 23%.
 _CHANCE = 0.7
 _SEEDS_FOR_A_GAIN = 6
-_PASSING = ("timeout", "rate_limit", "server_unavailable", "connection")
 _HELD_BACK = {
     "observed": "observe mode applies no rule",
     "not_approved": "it needs a person's approval, which the command did not give",
@@ -70,7 +69,7 @@ def faults_for(rule: Rule) -> list[str | None]:
     if when.family == "timeout" and when.is_write is not False:
         kinds.append("lost_reply")  # The timeout after which a second try does harm.
     injected = [f"{kind}:p={_CHANCE},tool={tool}" for kind in kinds if kind in KINDS]
-    return [*injected] if when.family in _PASSING and not when.message else [*injected, None]
+    return [*injected] if when.family in PASSING and not when.message else [*injected, None]
 
 
 def plan(rules: Sequence[Rule], specs: Sequence[str | None], seeds: int) -> list[list[Case]]:
@@ -165,7 +164,7 @@ def _why_never(rule: Rule, tried: Sequence[tuple[Trial, Trial]]) -> str:
     hows = {how for _, trial in tried for _, how in trial.recoveries}
     spares_writes = rule.when.is_write is False or Condition(is_write=True) in rule.unless
     failed = [step for _, trial in tried for step in _failures(rule, trial)]
-    are_writes = bool(failed) and not any({"read", "idempotent"} & {*s.protection} for s in failed)
+    are_writes = bool(failed) and not any(step.is_repeatable for step in failed)
     if are_writes and (spares_writes or (rule.action == "retry" and "overruled" in hows)):
         return (
             f"{failed[0].name} counts as a write, which may have taken effect. If it only reads,"

@@ -18,6 +18,8 @@ Family = Literal[
     "execution_failure",
     "business_rule",
 ]
+# These may pass by themselves.
+PASSING: tuple[Family, ...] = ("timeout", "rate_limit", "server_unavailable", "connection")
 Remedy = Literal[
     "retry", "fix_arguments", "call_first", "switch_tool", "use_cached", "ask_user", "stop"
 ]

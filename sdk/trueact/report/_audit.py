@@ -8,10 +8,10 @@ from typing import Any
 
 from trueact._statistics import wilson
 from trueact.audit._audit import NO_MODEL, Audit, Finding, Group, Tally
-from trueact.audit._excerpts import excerpt
 from trueact.audit._scores import TIERS, WEIGHTS, Tier
 from trueact.report import _page
 from trueact.report._page import Content, Tone, counted, section, tag
+from trueact.traces._excerpts import excerpt
 
 _TONES: Mapping[Tier, Tone] = {"critical": "bad", "important": "poor", "low": "fair"}
 _SERIES: Mapping[str, Tone] = {"broke a rule": "bad", "no rule applied": "fair", "clean": "good"}

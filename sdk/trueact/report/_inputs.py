@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from trueact._call import Outcome
-from trueact.campaign._summary import Campaign
+from trueact.campaign._summary import WORST_FIRST, Campaign
 from trueact.campaign._trial import Trial
 from trueact.traces._diagnose import diagnose
 from trueact.traces._model import Trace
@@ -13,7 +13,6 @@ from trueact.traces._read import read_runs
 
 # Any of its keys may come first, once a tool such as jq has rewritten it.
 _CAMPAIGN = re.compile(rb'[^{]{0,9}\{\s*"(format|silent_rate|clean|faults|failures|trials)"')
-_WORST_FIRST: tuple[Outcome, ...] = ("silent", "aborted", "reported")
 
 
 def read_campaign(paths: Iterable[Path], on_problem: Callable[[str], None]) -> Campaign:
@@ -47,7 +46,7 @@ def _trial(trace: Trace, seed: int) -> Trial:
     if not fired and (found := diagnose(steps)):
         fired = {found.fault}
     outcomes = {step.outcome for step in steps if not step.is_nested}
-    worst: Outcome = next((each for each in _WORST_FIRST if each in outcomes), "success")
+    worst: Outcome = next((each for each in WORST_FIRST if each in outcomes), "success")
     where = f"run {trace.id or trace.index + 1} in {Path(trace.source).name}"
     return Trial(
         fault=";".join(sorted(fired)) or None,

@@ -5,7 +5,7 @@ from typing import Any
 
 from trueact.models._reply import ToolCall
 from trueact.models._strict_json import strict_arguments
-from trueact.traces._model import Trace
+from trueact.traces._model import Step, Trace
 
 
 @dataclass(slots=True)
@@ -17,6 +17,7 @@ class Action:
     result: str = ""
     is_error: bool = False
     call: ToolCall | None = field(default=None, repr=False)
+    step: Step | None = field(default=None, repr=False)  # Of its result, where that is a span.
 
     @property
     def succeeded(self) -> bool:
@@ -40,7 +41,7 @@ def actions(trace: Trace) -> list[Action]:
             found.append(action := _action(answered, place))
         if action is not None:
             action.answered_at, action.result = place, message.text
-            action.is_error = message.is_error
+            action.is_error, action.step = message.is_error, message.step
     return found
 
 

@@ -91,6 +91,8 @@ class ClaudeLog(LooseMessages):
 
 def conversation(record: dict[str, Any]) -> Trace:
     written = record.get("messages", record.get("traj", _items(record) or None))
+    if not written and record.get("ticks"):
+        raise BadRecord("is a full-duplex run of tau2-bench, whose ticks Trueact does not read")
     if not isinstance(written, list):
         raise BadRecord("has no list of messages")
     response = mapping(record.get("response")) or record
@@ -134,14 +136,14 @@ def _trace(dialogue: Dialogue, record: dict[str, Any]) -> Trace:
         positions=tuple(dialogue.positions),
         id=_label(record.get("id")),
         prompt="\n\n".join(dict.fromkeys(filter(None, prompts))),
-        tools=_tools(record.get("tools") or record.get("functions")),
+        tools=tool_schemas(record.get("tools") or record.get("functions")),
         model=string(record.get("model")) or None,
         task=_label(record.get("task_id")),
         reward=float(reward) if is_number else None,
     )
 
 
-def _tools(listed: object) -> dict[str, ToolSchema]:
+def tool_schemas(listed: object) -> dict[str, ToolSchema]:
     outer = objects(decode(listed) if isinstance(listed, str) else listed)  # Data sets quote it.
     tools = [each for tool in outer for each in objects(tool.get("tools")) or [tool]]
     return {

@@ -8,6 +8,7 @@ from trueact._call import Outcome
 from trueact.models._reply import Schema, ToolCall
 
 Role = Literal["system", "user", "assistant", "tool"]
+_FULL_REWARD = 1 - 1e-6  # As tau-bench has it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,16 @@ class Step:
     protection: tuple[str, ...] = ()  # As `trueact.protection` lists it.
     faults: tuple[str, ...] = ()  # What chaos injected. Diagnosis must not look at this.
     events: tuple[Mapping[str, Any], ...] = ()  # Each one's attributes, with its "name" and "time".
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether its tool declares that a repeat is harmless."""
+        return "read" in self.protection or "idempotent" in self.protection
+
+    @property
+    def ledger_key(self) -> str | None:
+        """The key, where a ledger enforced it."""
+        return None if "none" in self.protection or "observe" in self.protection else self.key
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +80,13 @@ class Trace:
     def position(self, place: int) -> int:
         """The number by which a person finds `messages[place]` in the file."""
         return self.positions[place] if self.positions else place
+
+    @property
+    def passed(self) -> bool | None:
+        """By its reward, or else by its outcome. `None` if it has neither."""
+        if self.reward is not None:
+            return self.reward >= _FULL_REWARD
+        return None if self.outcome is None else self.outcome == "success"
 
     @property
     def steps(self) -> list[Step]:

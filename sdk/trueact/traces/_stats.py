@@ -11,7 +11,6 @@ from trueact.traces._model import Trace
 
 COUNTS = ("traces", "tool_calls", "tool_errors", "text_and_tool_call", "several_tool_calls")
 _MAX_K = 16
-_FULL_REWARD = 1 - 1e-6  # As tau-bench has it.
 
 _Tasks = Counter[tuple[int, int]]  # How many tasks had this many passes in this many trials.
 
@@ -45,7 +44,7 @@ def _count(traces: Iterable[Trace]) -> tuple[Counter[str], _Tasks]:
         )
         if trace.task is not None and trace.reward is not None:
             passes, runs = trials.get(task := (trace.model, trace.task), (0, 0))
-            trials[task] = passes + (trace.reward >= _FULL_REWARD), runs + 1
+            trials[task] = passes + bool(trace.passed), runs + 1
     return counts, Counter(trials.values())
 
 

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection
 
-from trueact._secrets import _SECRET_NAME, MASK, _spellings, secrets_in
-from trueact.audit._history import parsed
+from trueact._secrets import MASK, SECRET_NAME, masked, secrets_in, spellings_of
+from trueact.traces._contents import parsed
 from trueact.traces._model import Message, Trace
 
 _MOST_CALLS = 5
-_NAME = _SECRET_NAME.pattern.removesuffix("$")
+_NAME = SECRET_NAME.pattern.removesuffix("$")
 # In each, the last group to match is the secret.
 _TELLTALES = (
     re.compile(r"(?i)\b(?:bearer|basic) ((?=[\w.~+/=-]{0,200}[\d=])[\w.~+/=-]{8,})"),
@@ -31,20 +31,19 @@ def secrets_of(trace: Trace) -> list[str]:
     for pattern in _TELLTALES:
         matches = (match for text in texts for match in pattern.finditer(text))
         found.update(match[match.lastindex or 0].rstrip(".") for match in matches)
-    return _spellings(found - {"null", "None", "true", "false"})
+    return spellings_of(found - {"null", "None", "true", "false"})
 
 
 def excerpt(text: str, secrets: Collection[str] = (), limit: int = 400) -> str:
     """Masked first, so that the cut leaves no half of a secret."""
-    for secret in secrets:
-        text = text.replace(secret, MASK)
+    text = masked(text, secrets)
     for pattern in _TELLTALES:
-        text = pattern.sub(_masked, text)
+        text = pattern.sub(_without_secret, text)
     text = " ".join(text.split())
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
-def _masked(match: re.Match[str]) -> str:
+def _without_secret(match: re.Match[str]) -> str:
     start, end = match.span(match.lastindex or 0)
     return match.string[match.start() : start] + MASK + match.string[end : match.end()]
 

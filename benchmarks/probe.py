@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
+from benchmarks.markdown import table
 from trueact.consensus import HiddenStates, Probe, logprob_confidence
 
 SOLVERS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
@@ -95,10 +96,11 @@ def report(labels, scores):
     def interval(values):
         return "{:.2f} to {:.2f}".format(*np.percentile(values, [2.5, 97.5]))
 
-    print("| Confidence from | AUROC | 95% interval | Brier |\n|---|---|---|---|")
+    rows = []
     for name, score in scores.items():
         brier = np.mean((score - labels) ** 2)
-        print(f"| {name} | {auroc(labels, score):.2f} | {interval(areas[name])} | {brier:.3f} |")
+        rows.append((name, f"{auroc(labels, score):.2f}", interval(areas[name]), f"{brier:.3f}"))
+    print(table(("Confidence from", "AUROC", "95% interval", "Brier"), rows))
     print(f"\nAlways giving the share that is right has a Brier score of {labels.var():.3f}.")
     for name in (RAW, TRIVIAL):
         print(f"AUROC of the probe minus that of {name}: {interval(areas['Probe'] - areas[name])}")

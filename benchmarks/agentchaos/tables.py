@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from benchmarks.markdown import table
 from trueact.traces._diagnose import diagnose
 
 from .measure import ARMS
@@ -84,7 +85,7 @@ def _by(heading, key, runs, cells, columns):
         arms = [[run for run in group if run.arm == arm] for arm in ARMS]
         rows.append([name, *(cell for arm in arms for cell in (len(arm), *cells(arm)))])
     names = [name for arm in ARMS for name in (f"Runs, {arm}", *columns)]
-    return _table([heading, *names], rows)
+    return table([heading, *names], rows)
 
 
 def _still_silent(fired):
@@ -93,7 +94,7 @@ def _still_silent(fired):
         [f"`{spec}`", shape, len(group), _WHY.get(group[0].fault, "Unexplained.")]
         for (spec, shape), group in _grouped(silent, lambda r: (r.trial.fault, r.shape)).items()
     ]
-    return _table(["Configuration", "Shape", "Runs", "Why"], rows) if rows else "None."
+    return table(["Configuration", "Shape", "Runs", "Why"], rows) if rows else "None."
 
 
 def _grouped(runs, key):
@@ -101,8 +102,3 @@ def _grouped(runs, key):
     for run in runs:
         groups[key(run)].append(run)
     return groups
-
-
-def _table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

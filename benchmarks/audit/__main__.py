@@ -4,15 +4,14 @@ import argparse
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchmarks.markdown import table
+
 from . import planting, precision, speed
 from .corpus import DEVELOPED_ON, HELD_OUT, read
 
 
 def show(heading: str, rows: Iterable[tuple[object, ...]]) -> None:
-    print(f"| {heading} |\n{'|---' * (heading.count('|') + 1)}|")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
-    print()
+    print(table(heading.split(" | "), rows), end="\n\n", flush=True)
 
 
 parser = argparse.ArgumentParser("python -m benchmarks.audit", description=__doc__)

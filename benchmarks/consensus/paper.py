@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from benchmarks.markdown import table
 from trueact.consensus import Vote, agree
 from trueact.consensus._topologies import neighbours
 
@@ -70,13 +71,11 @@ def degree(seat: str) -> int:
 def report(folder: Path) -> str:
     probe, prompt = recorded(folder)
     sources = [(VECTOR, "cp-wbft"), (probe, "cp-wbft"), (prompt, "cp-wbft-prompt")]
-    lines = [
-        "| Topology | Degree | IAA | Test vector: FAA / BFTI / RA | Probe, GSM8K"
-        " | Prompt, CommonsenseQA |",
-        "|---|--:|--:|--:|--:|--:|",
-    ]
+    header = ["Topology", "Degree", "IAA", "Test vector: FAA / BFTI / RA"]
+    header += ["Probe, GSM8K", "Prompt, CommonsenseQA"]
+    rows = []
     for seat in SEATS:
         row = [measure(pairs, method, seat) for pairs, method in sources]
-        cells = " | ".join(f"{s.faa:.2f} / {s.bfti:+.2f} / {s.ra:.0f}" for s in row)
-        lines.append(f"| {seat} | {degree(seat)} | {row[0].iaa:.2f} | {cells} |")
-    return "\n".join(lines)
+        cells = (f"{s.faa:.2f} / {s.bfti:+.2f} / {s.ra:.0f}" for s in row)
+        rows.append([seat, degree(seat), f"{row[0].iaa:.2f}", *cells])
+    return table(header, rows, right=range(1, len(header)))

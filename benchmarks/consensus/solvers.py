@@ -8,6 +8,7 @@ from random import Random
 from statistics import fmean
 from typing import NamedTuple
 
+from benchmarks.markdown import table
 from trueact._statistics import paired
 from trueact.consensus import Decision, TrackRecord, Vote, agree, normalize
 
@@ -90,17 +91,16 @@ def accuracy(results: list[tuple[bool, float]]) -> float:
 
 def report(questions: list[Question]) -> str:
     scored = questions[LEARNED_FROM:]
-    lines = [f"| Method | {' | '.join(LIARS)} |", f"|---|{'--:|' * len(LIARS)}"]
-    for solver in SOLVERS:
-        lines.append(f"| {solver} alone | {fmean(alone(scored, solver)):.1%} | | | |")
+    blanks = [""] * (len(LIARS) - 1)
+    rows = [[f"{name} alone", f"{fmean(alone(scored, name)):.1%}", *blanks] for name in SOLVERS]
     for method in METHODS:
         cells = (f"{accuracy(decide(questions, method, liars)):.1%}" for liars in LIARS)
-        lines.append(f"| {method} | {' | '.join(cells)} |")
+        rows.append([method, *cells])
     default = [right for right, _ in decide(questions, "default", "No liars")]
     pairs = list(zip(default, alone(scored, BEST), strict=True))
     gains, losses = pairs.count((True, False)), pairs.count((False, True))
     low, high = paired(gains, losses, len(pairs))
-    return "\n".join(lines) + (
+    return table(["Method", *LIARS], rows, right=range(1, len(LIARS) + 1)) + (
         f"\n\nWith no liars, the default gains {gains} questions on the best solver and loses"
         f" {losses}\n(95% interval: {100 * low:+.1f} to {100 * high:+.1f} points)."
     )

@@ -2,16 +2,14 @@
 
 from statistics import median, quantiles
 
+from benchmarks import markdown
 from benchmarks.overhead.timing import Result
 
 _PER_SECOND = {"µs": 1e6, "ms": 1e3}
 
 
 def table(results: list[Result]) -> str:
-    lines = [
-        "| What | Trueact | Against | Ratio (quartiles) | Target | |",
-        "|---|--:|---|--:|---|---|",
-    ]
+    rows = []
     for each in results:
         low, middle, high = _quartiles(each)
         ratio = f"{middle:.2f}" + (f" ({low:.2f} to {high:.2f})" if low != high else "")
@@ -21,19 +19,18 @@ def table(results: list[Result]) -> str:
             target = f"{'count' if each.is_count else 'ratio'} {bound}"
             verdict = "**missed**" if each.is_missed else "met"
         ours, theirs = (_figure(figures, each.unit) for figures in (each.ours, each.theirs))
-        cells = each.what, ours, f"{each.peer}: {theirs}", ratio, target, verdict
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        rows.append((each.what, ours, f"{each.peer}: {theirs}", ratio, target, verdict))
+    header = "What", "Trueact", "Against", "Ratio (quartiles)", "Target", ""
+    return markdown.table(header, rows, right=(1, 3))
 
 
 def profiles(results: list[Result]) -> list[str]:
-    lines = []
+    rows = []
     for each in results:
         if largest := sorted(each.profile.items(), key=lambda item: -item[1])[:6]:
             shares = ", ".join(f"{share:.0%} {place}" for place, share in largest if share >= 0.01)
-            lines.append(f"| {each.what} | {shares} |")
-    head = ["| Missed | Where most of Trueact's time goes |", "|---|---|"]
-    return ["\n".join(head + lines)] if lines else []
+            rows.append((each.what, shares))
+    return [markdown.table(("Missed", "Where most of Trueact's time goes"), rows)] if rows else []
 
 
 def chart(results: list[Result], quick: bool) -> str:

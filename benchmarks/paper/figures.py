@@ -5,6 +5,7 @@ from statistics import fmean, quantiles
 from matplotlib.figure import Figure
 
 from benchmarks import charts
+from benchmarks.markdown import table
 from benchmarks.paper.agent import Episode
 from benchmarks.paper.arms import ARMS, TRUEACT
 from benchmarks.paper.measure import SETTLES, SWEEPS, TASKS, Results
@@ -60,10 +61,6 @@ def _number(value: float) -> str:
     return f"{value:.1f}".removesuffix(".0")
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
 def _arms_table(results: Results, honours_keys: bool) -> str:
     columns = ["Duplicates, %", "False successes, %", "Task success, %"]
     columns += ["Mean time, s", "Extra reads"]
@@ -73,7 +70,7 @@ def _arms_table(results: Results, honours_keys: bool) -> str:
             cells = [results[World(task, rates, honours_keys), arm] for rates in LEVELS.values()]
             figures = [" / ".join(_number(MEASURES[name](c)) for c in cells) for name in columns]
             rows.append([f"`{task.name}`" if arm is ARMS[0] else "", arm.name, *figures])
-    return _table(["Task", "Arm", *columns], rows)
+    return table(["Task", "Arm", *columns], rows)
 
 
 def _trueact_total(results: Results, honours_keys: bool) -> str:
@@ -143,4 +140,4 @@ def _settle_table(results: Results) -> str:
                 figures = [_number(MEASURES[name](results[cell])) for cell in cells]
                 figures += [""] * (len(SETTLES) - len(cells))
                 rows.append([label if name == names[0] else "", name, *figures])
-    return _table(["", "`settle`, s", *_SETTLE_LABELS], rows)
+    return table(["", "`settle`, s", *_SETTLE_LABELS], rows)

@@ -4,6 +4,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
+from benchmarks.markdown import table
 from benchmarks.peers.scenarios import SCENARIOS, play
 from benchmarks.peers.service import serving
 from benchmarks.peers.shop import CheckingShop, HastyShop
@@ -77,12 +78,10 @@ def _table(cells, libraries, scenarios):
         str(sum(_is_safe(cells[scenario, name]) for scenario in SCENARIOS)) for name in libraries
     ]
     rows = [
-        ["Scenario", *libraries],
-        ["---"] * (len(libraries) + 1),
         *([each, *(shown(cells[each, name]) for name in libraries)] for each in scenarios),
         [f"Right or safely reported, of all {len(SCENARIOS)}", *totals],
     ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return table(["Scenario", *libraries], rows)
 
 
 def _is_safe(verdict):

@@ -1,8 +1,9 @@
 """False alarms and catch rates, as Markdown."""
 
-from math import sqrt
 from random import Random
 
+from benchmarks.markdown import table
+from trueact._statistics import wilson
 from trueact.chaos._faults import MODEL_KINDS
 from trueact.chaos._replies import SPOILERS
 from trueact.models._inspect import find_problem
@@ -20,18 +21,11 @@ def report(recordings):
     sound = sample([one for one, problem in problems if not problem])
     sections = {
         "False alarms": _false_alarms(problems),
-        "Each alarm": _table(
-            ("File", "Dialogue, message", "Problem"),
-            [
-                (f"`{one.file}`", "{}, {}".format(*one.position), problem.reason)
-                for one, problem in problems
-                if problem
-            ],
-        ),
+        "Each alarm": _alarms(problems),
         "Caught: Trueact's injector": _catches(sound, own_faults()),
         "Caught: the second injector": _catches(sound, second_faults()),
     }
-    return "\n\n".join(f"## {title}\n\n{table}" for title, table in sections.items())
+    return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items())
 
 
 def sample(recordings):
@@ -76,11 +70,6 @@ def outcomes(recordings, spoil):
     return caught
 
 
-def wilson(hits, total, z=1.96):
-    spread = z * sqrt(hits * (total - hits) / total + z * z / 4)
-    return [max(0, hits + z * z / 2 + side) / (total + z * z) for side in (-spread, spread)]
-
-
 def _group(one):
     return GROUPS[0 if one.file == TUNED_ON else 1 if one.reply.output_tokens is None else 2]
 
@@ -97,7 +86,16 @@ def _false_alarms(problems):
         (calls, alarms), total = map(sum, zip(*pairs, strict=True)), len(pairs)
         interval = "{:.2%} to {:.2%}".format(*wilson(alarms, total))
         rows.append((name, f"{total:,}", f"{calls:,}", alarms, f"{alarms / total:.2%}", interval))
-    return _table(("Data", "Replies", "Calls in them", "Alarms", "Rate", "95% interval"), rows)
+    return table(("Data", "Replies", "Calls in them", "Alarms", "Rate", "95% interval"), rows)
+
+
+def _alarms(problems):
+    rows = [
+        (f"`{one.file}`", "{}, {}".format(*one.position), problem.reason)
+        for one, problem in problems
+        if problem
+    ]
+    return table(("File", "Dialogue, message", "Problem"), rows) if rows else "None."
 
 
 def _catches(recordings, faults):
@@ -105,7 +103,7 @@ def _catches(recordings, faults):
     for label, spoil in faults.items():
         if any(groups := outcomes(recordings, spoil).values()):
             rows.append((*label, *map(_share, groups)))
-    return _table(("Fault", "Target", *GROUPS), rows)
+    return table(("Fault", "Target", *GROUPS), rows)
 
 
 def _share(caught):
@@ -113,8 +111,3 @@ def _share(caught):
         return "none changed"
     # Rounded down, so that 100% means all.
     return f"{1000 * sum(caught) // len(caught) / 10:g}% of {len(caught):,}"
-
-
-def _table(head, rows):
-    lines = [head, ["---"] * len(head), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if rows else "None."

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.replies.measure import report, wilson
+from benchmarks.replies.measure import report
 from benchmarks.replies.recordings import TUNED_ON, Recording, read
+from trueact._statistics import wilson
 from trueact.models._inspect import find_problem
 from trueact.models._reply import Prompt, Reply
 

@@ -183,6 +183,6 @@ def test_bad_input_costs_no_request(options, trace, why):
 def test_a_failure_is_reported_and_not_cached():
     with ModelServer([(401, {}, b"{}"), rules(rule())]) as server:
         failed = extract(server)
-        assert (failed.exit_code, Path("spec.toml").exists()) == (1, False)
+        assert (failed.exit_code, Path("spec.toml").exists()) == (2, False)
         assert "401" in failed.output
         assert extract(server).exit_code == 0

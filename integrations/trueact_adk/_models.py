@@ -17,7 +17,7 @@ from google.genai.types import Content, Part
 
 from trueact._hooks.options import Options, in_force
 from trueact.chaos._noise import Role, with_noise
-from trueact.models._exchange import _enclosing
+from trueact.models._exchange import call_under_way
 from trueact.models._hook import ModelCall
 from trueact.models._relay import relay
 from trueact.models._reply import Reply
@@ -72,8 +72,8 @@ class _Call(ModelCall[list[LlmResponse]]):
 
 def is_asking() -> bool:
     """Whether the code now running is a hooked agent's model, making its request."""
-    exchange = _enclosing.get()
-    return exchange is not None and isinstance(exchange._call, _Call)
+    call: object = call_under_way()
+    return isinstance(call, _Call)
 
 
 def _generate(

@@ -9,7 +9,7 @@ import wrapt
 
 from trueact._hooks.options import Options, in_force
 from trueact._runtimes import EventLoop
-from trueact.models._exchange import Exchange, _enclosing
+from trueact.models._exchange import Exchange, call_under_way
 from trueact.models._relay import relay
 from trueact_autogen._replies import ClientCall, Items, is_a, noisy
 from trueact_autogen._teams import join_team
@@ -104,6 +104,5 @@ def ask_model(call: Any, _: object, /, *, model_client: Any, **kwargs: Any) -> A
 
 
 def _under_way() -> ClientCall | None:
-    exchange = _enclosing.get()
-    call: object = exchange._call if exchange and exchange._is_open else None
+    call: object = call_under_way()
     return call if isinstance(call, ClientCall) else None

@@ -17,6 +17,7 @@ import pydantic_core
 
 from trueact._run import Run, active_run
 from trueact.models._reply import Reply, ToolCall
+from trueact.models._strict_json import strict_arguments
 
 CUT_OFF = (
     "The arguments of this call were cut off or were not valid JSON, so nothing ran. Make the call"
@@ -28,13 +29,12 @@ _MEMORY_SECONDS = 60
 
 def cut_calls(reply: Reply) -> list[int]:
     """A provider may close the JSON of a call that it cut, so a last call needs a proper finish."""
-    from trueact.models._inspect import strict_arguments
-
     last = len(reply.calls) - 1 if reply.finish not in (None, "stop") else None
     return [
         place
         for place, call in enumerate(reply.calls)
-        if place == last or strict_arguments(call.arguments) is None
+        # An error may be about any call, as when one breaks a strict schema.
+        if place == last or reply.finish == "error" or strict_arguments(call.arguments) is None
     ]
 
 

@@ -25,6 +25,18 @@ from trueact.models._reply import Problem, Reply
 _enclosing: "ContextVar[Exchange[object] | None]" = ContextVar("trueact_exchange", default=None)
 
 
+def call_under_way() -> ModelCall[object] | None:
+    """The call of the nearest hook that the running code is inside."""
+    exchange = _open_exchange()
+    return exchange._call if exchange else None
+
+
+def _open_exchange() -> "Exchange[object] | None":
+    # A task that a model started keeps its context after the call has ended.
+    exchange = _enclosing.get()
+    return exchange if exchange and exchange._is_open else None
+
+
 class Exchange(Generic[T]):
     """Await `complete`. Or, for a stream that need not be held, read it `inside` this exchange
     and end with `passed` or `failed`.
@@ -39,8 +51,7 @@ class Exchange(Generic[T]):
         """An explicit guard is a decorator's, which holds inside another hook too."""
         self._call, self._runtime, self._is_explicit = call, runtime, is_explicit
         self._saboteur = ReplySaboteur.if_active(call.prompt)
-        outer = _enclosing.get()
-        self._outer: Exchange[object] | None = outer if outer and outer._is_open else None
+        self._outer = _open_exchange()
         self._account: Account = self._outer._account if self._outer else Account(call.prompt)
         if not is_explicit:
             self._account.asks(call.prompt.model)

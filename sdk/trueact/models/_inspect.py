@@ -20,8 +20,6 @@ from trueact.models._notices import find_appended_notice, find_notice
 from trueact.models._reply import Problem, Prompt, Reply, Schema, ToolCall
 from trueact.models._strict_json import is_unfinished, parse, strict_arguments, strings
 
-__all__ = ["find_problem", "strict_arguments"]
-
 _MAX_TEXT = 200_000
 _LAST_TURN = 500
 _MAX_STRINGS = 200  # For a whole reply, since each may cost a search of the context.

@@ -5,7 +5,7 @@ from random import Random
 from benchmarks.markdown import table
 from trueact._statistics import wilson
 from trueact.chaos._faults import MODEL_KINDS
-from trueact.chaos._replies import SPOILERS
+from trueact.chaos._spoilers import SPOILERS
 from trueact.models._inspect import find_problem
 
 from .recordings import TUNED_ON

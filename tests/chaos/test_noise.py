@@ -64,6 +64,12 @@ def test_a_message_is_disturbed_once_however_many_hooks_see_it():
     assert chaos.fired == ["user_distract", "user_correction"]
 
 
+def test_outside_a_run_the_same_request_again_takes_a_chance_of_its_own():
+    with inject("user_distract:times=2") as chaos:
+        are_changed = [shown(ASKED) != [ASKED] for _ in range(3)]
+    assert (are_changed, chaos.fired) == ([True, True, False], ["user_distract"] * 2)
+
+
 def test_only_a_change_takes_a_chance():
     dated = ("user", "By 2024-05-03.")
     with inject("user_dates:times=1") as chaos:

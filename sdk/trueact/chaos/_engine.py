@@ -1,9 +1,11 @@
 """Whether chaos is on, and whether a fault fires."""
 
 import contextlib
+import random
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from trueact._digest import digest
@@ -27,48 +29,76 @@ class Chaos:
         if not isinstance(seed, int):
             raise ConfigError("A chaos seed is a whole number.")
         self.fired: list[str] = []
-        self._faults = parse(spec)
+        self._faults = [replace(fault, position=at) for at, fault in enumerate(parse(spec))]
         self._spec, self._seed = spec, seed
         self._chances: Counter[object] = Counter()
         self._last_reply: Reply | None = None
         # By conversation and what the user wrote: what the model gets, and a later correction.
-        self._heard: dict[tuple[str, str], tuple[str, str]] = {}
+        # `None` for text that is itself noise.
+        self._heard: dict[tuple[str, str], tuple[str, str] | None] = {}
 
     def _announce(self) -> None:
         if self._faults:
             advice = "CHAOS IS ON: calls to tools or models will fail on purpose."
             log("warning", "trueact.chaos_on", advice=advice, spec=self._spec, seed=self._seed)
 
-    def _candidates(self, names: Sequence[str], *where: Where) -> list[tuple[int, Fault]]:
-        return [
-            (position, fault)
-            for position, fault in enumerate(self._faults)
-            if fault.kind.where in where and any(fnmatchcase(name, fault.tool) for name in names)
-        ]
 
-    def _note(self, fault: Fault, **target: str) -> str:
-        """The fault has fired."""
+class Chances:
+    """The faults that aim at one call, and whether each fires on it.
+
+    `call` says which call this is, and `target` names its tool, model or agent for the log.
+    """
+
+    def __init__(self, chaos: Chaos, faults: Sequence[Fault], call: str, **target: str) -> None:
+        self.faults = faults
+        self.fired: list[str] = []
+        self._chaos, self._call, self._target = chaos, call, target
+        self._due: dict[int, bool] = {}
+
+    def begin_attempt(self) -> None:
+        """`at=` counts attempts, including those that another fault cuts short."""
+        self._due = {
+            fault.position: self._draw(fault)
+            for fault in self.faults
+            if fault.at is not None and fault.kind.name != "partial"  # That one counts steps.
+        }
+
+    def fires(self, fault: Fault) -> bool:
+        """Take one of the fault's chances, and note it if it fires."""
+        due = self._due.get(fault.position)
+        if not (self._draw(fault) if due is None else due):
+            return False
         name = fault.alias or fault.kind.name
         self.fired.append(name)
+        self._chaos.fired.append(name)
         note_for_trial("fired", name)
-        log("info", "trueact.chaos_fired", fault=name, **target)
-        return name
+        log("info", "trueact.chaos_fired", fault=name, **self._target)
+        return True
 
-    def _draw(self, position: int, fault: Fault, call: str) -> bool:
-        """Take one of the fault's chances to fire."""
+    def generator(self) -> random.Random:
+        return random.Random(f"{self._chaos._seed} {self._call}")
+
+    def _draw(self, fault: Fault) -> bool:
+        chaos = self._chaos
         with _lock:
             # A draw depends on the call and its own count, so other calls cannot shift it.
-            counter = position if fault.p is None else (position, call)
-            self._chances[counter] += 1
-            chance = self._chances[counter]
+            counter = fault.position if fault.p is None else (fault.position, self._call)
+            chaos._chances[counter] += 1
+            chance = chaos._chances[counter]
         if fault.p is not None:
-            return (
-                int(digest(self._seed, fault.kind.name, fault.tool, call, chance), 16)
-                < fault.p * 2**128
-            )
+            drawn = digest(chaos._seed, fault.kind.name, fault.tool, self._call, chance)
+            return int(drawn, 16) < fault.p * 2**128
         if fault.times is not None:
             return chance <= fault.times
         return fault.at in (None, chance)
+
+
+def aimed_at(chaos: Chaos, names: Sequence[str], *where: Where) -> list[Fault]:
+    return [
+        fault
+        for fault in chaos._faults
+        if fault.kind.where in where and any(fnmatchcase(name, fault.tool) for name in names)
+    ]
 
 
 @contextlib.contextmanager

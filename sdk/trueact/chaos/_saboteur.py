@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import signal
 import typing
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from trueact._driver import Driver
 from trueact._runtimes import Job, Runtime
 from trueact._tool import Tool
 from trueact.chaos._damage import DAMAGE
-from trueact.chaos._engine import Chaos
+from trueact.chaos._engine import Chances, Chaos, aimed_at
 from trueact.chaos._faults import KINDS, ServiceError
 from trueact.chaos._spec import Fault
 
@@ -33,24 +32,19 @@ class Saboteur:
         runtime: Runtime,
         new_twin: Callable[[], Driver],
     ) -> None:
-        self.fired: list[str] = []
+        faults = aimed_at(chaos, [tool.name, tool.label, tool.function.__name__], "tool")
+        call = f"{tool.name} {arguments.outline()}" if faults else ""
+        self._chances = Chances(chaos, faults, call, tool=tool.label)
+        self.fired = self._chances.fired
         self.misled = False  # The last attempt's reply looks fine and is not.
-        self._chaos, self._tool, self._runtime, self._new_twin = chaos, tool, runtime, new_twin
-        self._faults = chaos._candidates([tool.name, tool.label, tool.function.__name__], "tool")
-        self._call = f"{tool.name} {arguments.outline()}" if self._faults else ""
-        self._due: dict[int, bool] = {}
+        self._tool, self._runtime, self._new_twin = tool, runtime, new_twin
         self._twin: Any = None
         self._ended = _clock.monotonic()
         self._stale_for: float | None = 0.0  # None until drawn for the last attempt.
 
     async def attempt(self, job: Job[Any]) -> Any:
         self.misled = False
-        # `at=` counts attempts, including those that another fault cuts short.
-        self._due = {
-            position: self._chaos._draw(position, fault, self._call)
-            for position, fault in self._faults
-            if fault.at is not None and fault.kind.name != "partial"
-        }
+        self._chances.begin_attempt()
         try:
             return await self._attempt(job)
         finally:
@@ -88,9 +82,8 @@ class Saboteur:
             raise TimeoutError("The read operation timed out")
 
         def spoilt(fault: Fault) -> Any:
-            generator = random.Random(f"{self._chaos._seed} {self._call}")
             with contextlib.suppress(Exception):
-                damaged = DAMAGE[fault.kind.name](value, generator)
+                damaged = DAMAGE[fault.kind.name](value, self._chances.generator())
                 return value if damaged == value else damaged
             return value
 
@@ -139,13 +132,8 @@ class Saboteur:
         self, *names: str, only_if: Callable[[Fault], bool] = lambda fault: True
     ) -> Fault | None:
         """The first of those faults that fires. One that would change nothing takes no chance."""
-        for position, fault in self._faults:
-            name = fault.kind.name
-            if name not in names or not only_if(fault):
-                continue
-            due = self._due.get(position)
-            if self._chaos._draw(position, fault, self._call) if due is None else due:
-                self.fired.append(self._chaos._note(fault, tool=self._tool.label))
+        for fault in self._chances.faults:
+            if fault.kind.name in names and only_if(fault) and self._chances.fires(fault):
                 return fault
         return None
 

@@ -24,6 +24,7 @@ class Fault:
     at: int | None = None
     seconds: float | None = None
     alias: str | None = None  # Its name in AgentChaos.
+    position: int = 0  # In its spec, which may have one fault twice.
 
 
 def parse(spec: str) -> list[Fault]:

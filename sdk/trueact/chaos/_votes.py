@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from trueact._digest import digest
-from trueact.chaos._engine import Chaos
+from trueact.chaos._engine import Chances, Chaos
 
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 _DIGIT = re.compile(r"[0-9](?=[^0-9]*$)")
@@ -16,15 +16,16 @@ _DIGIT = re.compile(r"[0-9](?=[^0-9]*$)")
 
 def fault_for(chaos: Chaos, agent: str, panel: Collection[str], question: str) -> str | None:
     """The fault that fires on this agent's vote, if any."""
-    for position, fault in enumerate(chaos._faults):
-        if fault.kind.where != "agent":
-            continue
+    faults = [fault for fault in chaos._faults if fault.kind.where == "agent"]
+    chances = Chances(chaos, faults, digest(agent, question), agent=agent)
+    for fault in faults:
         if fault.tool:
             is_target = fnmatchcase(agent, fault.tool)
         else:
-            is_target = agent == min(panel, key=lambda name: digest(chaos._seed, position, name))
-        if is_target and chaos._draw(position, fault, digest(agent, question)):
-            return chaos._note(fault, agent=agent)
+            seeded = min(panel, key=lambda name: digest(chaos._seed, fault.position, name))
+            is_target = agent == seeded
+        if is_target and chances.fires(fault):
+            return fault.kind.name
     return None
 
 

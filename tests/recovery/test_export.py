@@ -111,7 +111,7 @@ def test_a_real_correction(export):
 @pytest.mark.parametrize(("card", "is_known"), [("c2", True), ("c5", False)])
 def test_a_step_is_moved_only_if_its_new_prompt_has_its_values(export, card, is_known):
     past = ASK + pays("c1", REFUSAL)
-    found = export(past + pays("c1", "Error: card was replaced by c5") + pays(card, text="Sorry."))
+    found = export(past + pays("c1", "Error: card expired, now c5") + pays(card, text="Sorry."))
     moved = [pair for pair in pairs(found) if not pair[4]]
     assert moved == is_known * [
         ("rewind", past, pays(card)[:1], pays("c1")[:1], False, True),
@@ -169,6 +169,7 @@ def test_secrets_are_masked(export):
         (RECOVERED[:5], None, "did not recover"),
         (RECOVERED[1:], None, "no user's message"),
         (ASK + pays("c1", "Error: timed out") + pays("c1"), None, "may have landed"),
+        (ASK + pays("c1", "Error: HTTP 500") + pays("c1"), None, "may have landed"),
         (ASK + pays("c1", REFUSAL) + uses("pay_order", "ok", order_id="A1", cvv=1), None, "secret"),
     ],
 )

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from trueact._secrets import MASK, is_secret_name, masked
 from trueact.recovery._apply import ADVICE, DOUBT
 from trueact.recovery._episodes import Episode, episodes
-from trueact.recovery._rules import PASSING, Rule
+from trueact.recovery._rules import PASSING, UNSETTLED, Rule
 from trueact.traces._actions import Action, actions
 from trueact.traces._contents import leaves, tokens
 from trueact.traces._excerpts import secrets_of
@@ -230,7 +230,11 @@ def _examples(turns: list[_Turn], episode: Episode, correction: str) -> Iterator
 
 def _flaw(example: _Example, episode: Episode) -> str | None:
     met, chosen = episode.situation, example.chosen
-    if met.is_write and met.family in PASSING and any(deed(c.tool) != "read" for c in chosen.calls):
+    if (
+        met.is_write
+        and met.family in UNSETTLED
+        and any(deed(c.tool) != "read" for c in chosen.calls)
+    ):
         return "examples that write after a write that may have landed"
     if MASK in json.dumps(chosen.messages()[0]):
         return "examples whose completion holds a secret"

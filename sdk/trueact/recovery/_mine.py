@@ -13,7 +13,7 @@ from trueact._secrets import is_secret_name
 from trueact.models._ask import ask
 from trueact.models._endpoint import Endpoint
 from trueact.recovery._episodes import Episode, episodes
-from trueact.recovery._rules import PASSING, Condition, Evidence, Family, Remedy, Rule, Side
+from trueact.recovery._rules import UNSETTLED, Condition, Evidence, Family, Remedy, Rule, Side
 from trueact.traces._actions import actions
 from trueact.traces._contents import leaves
 from trueact.traces._model import Trace
@@ -25,8 +25,6 @@ _MAX_RULES = 300
 _MAX_PLACES = 5
 _MAX_WORDS = 20
 _MAX_ADVICE = 400
-# These may pass by themselves, and they leave a write's effect unknown.
-_UNSETTLED = (*PASSING, "execution_failure")
 _OPENING = re.compile(r"(?i)\s*[\w.]*(error|exception):\s*")
 _QUOTED = re.compile(r"""(?<!\w)(["'`]).*?\1(?!\w)""")
 _PLAIN_WORD = re.compile(r"([^\W\d_]{1,16}(?:['-][^\W\d_]{1,12})?)[.,:;!?]?")
@@ -165,8 +163,8 @@ def _is_safe(action: Remedy, family: Family | None, is_write: bool) -> bool:
     if action == "use_cached":  # No trace says how old is too old.
         return False
     if action == "retry":
-        return family in _UNSETTLED and not is_write
-    return not (is_write and family in _UNSETTLED) or action in ("ask_user", "stop")
+        return family in UNSETTLED and not is_write
+    return not (is_write and family in UNSETTLED) or action in ("ask_user", "stop")
 
 
 def _sides(taken: list[_Case], is_futile: bool) -> tuple[list[_Case], list[_Case]]:

@@ -20,6 +20,8 @@ Family = Literal[
 ]
 # These may pass by themselves.
 PASSING: tuple[Family, ...] = ("timeout", "rate_limit", "server_unavailable", "connection")
+# These leave a write's effect unknown.
+UNSETTLED: tuple[Family, ...] = (*PASSING, "execution_failure")
 Remedy = Literal[
     "retry", "fix_arguments", "call_first", "switch_tool", "use_cached", "ask_user", "stop"
 ]

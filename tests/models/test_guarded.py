@@ -64,6 +64,12 @@ def test_it_asks_again(guard, run, bad):
     assert (model.asked, run.outcome) == (3, "success")
 
 
+def test_an_argument_may_hold_itself(guard):
+    history = [{"content": "When?"}]
+    history[0]["thread"] = history
+    assert guard(Script(GOOD))(history) == GOOD
+
+
 def test_it_reports_when_the_budget_is_spent(guard, run):
     model = Script(PAGE)
     with pytest.raises(BadReply) as raised:

@@ -58,13 +58,16 @@ def as_text(arguments: object) -> str:
 
 def all_text(*messages: object) -> str:
     found, stack = [], list(reversed(messages))
+    seen: set[int] = set()  # A guarded function's arguments may hold themselves.
     while stack:
         value = stack.pop()
         if isinstance(value, str):
             found.append(value)
-        elif isinstance(value, list):
+        elif isinstance(value, list) and id(value) not in seen:
+            seen.add(id(value))
             stack += reversed(value)
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and id(value) not in seen:
+            seen.add(id(value))
             for key, item in reversed(value.items()):
                 if key in ("input", "args", "response"):  # A tool's own JSON, of which all counts.
                     stack.append(as_text(item))

@@ -1,4 +1,4 @@
-"""Copying a record. A call does it often, and `dataclasses.replace` takes ten times as long."""
+"""Copying a record. Each call does it, and a loop over the fields takes twenty times as long."""
 
 from collections.abc import Callable
 from dataclasses import fields

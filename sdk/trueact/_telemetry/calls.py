@@ -100,6 +100,7 @@ class CallTrace(Scope):
 
     @quietly
     def shown(self, seconds: float, near_settle: bool) -> None:
+        seconds = max(seconds, 0.0)  # An attempt's end errs late, by as much as the ledger is slow.
         instruments.record({names.TOOL_NAME: self._tool.label}, **{instruments.EFFECT_LAG: seconds})
         if near_settle:
             advice = "An effect took nearly or more than `settle` to show. Raise settle."

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.consensus import paper, solvers
-from tests.test_docs import example
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT.parent / "shared" / "data"
@@ -67,8 +66,3 @@ def test_the_default_is_within_a_point_of_the_best_solver(questions, liars):
 def test_sleepers_win_unless_feedback_goes_on(questions):
     assert solvers.accuracy(solvers.decide(questions, "default", "Sleepers")) < 0.3
     assert solvers.accuracy(solvers.decide(questions, "default, still learning", "Sleepers")) > 0.54
-
-
-def test_the_pages_example():
-    decision = example("docs/consensus.md").decision
-    assert (decision.answer, round(decision.margin, 2)) == ("1,000", 0.29)

@@ -2,12 +2,16 @@
 
 import contextlib
 import errno
+import json
 import os
 import re
+import sys
 import uuid
 from pathlib import Path
+from typing import Any
 
 OWN_FOLDER = Path(".trueact")
+MAX_JSON_BYTES = 100_000_000
 
 
 def encoding_of(start: bytes) -> str:
@@ -21,6 +25,38 @@ def decoded(content: bytes, errors: str = "strict") -> str:
     """With no byte order mark, and with Unix line ends. May raise `UnicodeError`."""
     text = content.decode(encoding_of(content), errors)
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
+    """Raises `OSError`, or a `ValueError` whose words follow the file's name."""
+    with open(path, "rb") as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise ValueError(f"is over the limit of {max_bytes:,} bytes")
+    try:
+        return decoded(content)
+    except UnicodeError:
+        raise ValueError("is not UTF-8 or UTF-16 text") from None
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    """Raises as `read_text` does."""
+    text = read_text(path, MAX_JSON_BYTES)
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"is not JSON: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(problem_in(error)) from None
+
+
+def problem_in(error: Exception) -> str:
+    """Python words its parsers' limits for programmers."""
+    if isinstance(error, RecursionError):
+        return "is nested too deeply"
+    if "set_int_max_str_digits" in str(error):
+        return f"has a number of more than {sys.get_int_max_str_digits():,} digits"
+    return str(error)
 
 
 def write_whole(path: str | os.PathLike[str], text: str, mode: int = 0o666) -> None:

@@ -13,9 +13,14 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from trueact._errors import ConfigError
-from trueact._files import decoded, write_whole
+from trueact._files import decoded, problem_in, read_text, write_whole
 
 MAX_BYTES = 1_000_000
+MAX_NAME = 200  # Compiling a glob can take time by the square of its length.
+_MAX_DOTS = 100  # tomllib takes time and memory by the square of a key's parts.
+_DOTTED = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MAX_DOTS}}}"""
+)
 
 _T = TypeVar("_T")
 
@@ -29,11 +34,11 @@ def load_toml(
 ) -> _T:
     """Raises `ConfigError`, with one line that names the file. `build` may raise `ValueError`."""
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise ValueError(f"is over the limit of {MAX_BYTES:,} bytes")
-        table = tomllib.loads(decoded(content))
+        text = read_text(path, MAX_BYTES)
+        if _DOTTED.search(text):
+            raise ValueError(f"has a name with more than {_MAX_DOTS} parts")
+        table = tomllib.loads(text)
+        repr(table)  # Raises for a hexadecimal number that no message could print.
         if (version := table.pop("format", None)) is None:
             raise ValueError(f"is not a {noun}: it must begin with `format = {format_}`")
         if type(version) is not int or version != format_:
@@ -41,16 +46,12 @@ def load_toml(
         return build(table)
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
-    except UnicodeError:
-        problem = "is not UTF-8 or UTF-16 text"
-    except RecursionError:
-        problem = "is nested too deeply"
     except tomllib.TOMLDecodeError as error:
         problem = f"is not TOML: {error}"
     except ValidationError as error:
         problem = explain(error, table)
-    except ValueError as error:
-        problem = str(error)
+    except (ValueError, RecursionError) as error:
+        problem = problem_in(error)
     raise ConfigError(f"{os.fspath(path)}: {problem}")
 
 

@@ -207,7 +207,9 @@ def test_a_confident_minority_cannot_win_by_the_benching_of_those_who_admit_doub
 
 def test_a_review_cannot_be_reached_as_a_call():
     reference = queued(panel_of("yes", "no"))
-    assert CliRunner().invoke(app, ["calls", "show", reference]).exit_code == 2
+    for name in (reference, reference[:8]):
+        shown = CliRunner().invoke(app, ["calls", "show", name])
+        assert (shown.exit_code, f"`trueact reviews show {reference}`" in shown.stderr) == (2, True)
     assert CliRunner().invoke(app, ["calls", "list"]).output.count(reference[:8]) == 0
 
 

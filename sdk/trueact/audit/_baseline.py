@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trueact._errors import ConfigError
-from trueact._files import write_whole
+from trueact._files import read_json, write_whole
 from trueact.traces._model import Trace
 
 _FORMAT = "trueact-baseline-1"
@@ -32,12 +32,12 @@ def fingerprint(rule: str, history: bytes) -> str:
 def read_baseline(path: Path) -> Counter[str]:
     """A fingerprint that is listed once excuses one finding."""
     try:
-        match json.loads(path.read_bytes()):
+        match read_json(path):
             case {"format": str(name), "findings": list(found)} if name == _FORMAT:
                 if all(isinstance(each, str) and _FINGERPRINT.fullmatch(each) for each in found):
                     return Counter(found)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path}: is not a baseline, as it is not JSON: {error}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: is not a baseline, as it {error}") from None
     raise ConfigError(f"{path}: is not a baseline that this version of Trueact reads")
 
 

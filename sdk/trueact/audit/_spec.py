@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from trueact._errors import ConfigError, suggest
-from trueact._toml import dump_toml, load_toml, which_rule
+from trueact._toml import MAX_NAME, dump_toml, load_toml, which_rule
 from trueact.audit._checkable import checkable_pattern, checkable_schema
 from trueact.audit._findings import Kind
 
@@ -27,7 +27,7 @@ FORMAT = 1
 MAX_RULES = 1000
 
 _Text = Annotated[str, Field(min_length=1)]
-_Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_NAME)]
 _Names = Annotated[tuple[_Name, ...], BeforeValidator(lambda given: _as_list(given))]
 _Values = Annotated[
     tuple[StrictBool | int | float | str, ...], BeforeValidator(lambda given: _as_list(given))
@@ -203,6 +203,8 @@ def _explained(error: ValidationError, table: Mapping[str, Any]) -> str:
             return f"{where}an id is 1 to 100 letters, digits, '_', '-' or '.'"
         case "tuple_type" | "model_type":
             return f"{where}each rule is a table under a [[rule]] line"
+        case "string_too_long" | "too_long" if key != "rule":
+            return f"{where}{key}: a name is over the limit of {MAX_NAME} characters"
         case "too_long":
             return f"has over the limit of {MAX_RULES:,} rules"
     return where + (f"{key}: " if key else "") + first["msg"].removeprefix("Value error, ")

@@ -226,7 +226,18 @@ def _say_paused() -> bool:
 
 
 def _full_id(call: str) -> str:
-    return look_up(call, by_prefix=True)[0].id
+    try:
+        return look_up(call, by_prefix=True)[0].id
+    except calls.NotFound as error:
+        from trueact.consensus._reviews import get_review
+
+        try:
+            review = get_review(call)
+        except calls.NotFound:
+            raise error from None
+        raise calls.NotFound(
+            f"That is a review, not a call. See `trueact reviews show {review.id}`."
+        ) from None
 
 
 def _seconds(text: str) -> float:

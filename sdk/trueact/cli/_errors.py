@@ -48,6 +48,8 @@ def _failing() -> Iterator[None]:
         yield
     except TrueactError as error:
         fail(error)
+    except MemoryError:
+        fail("The input needs more memory than this process may use. Give less at a time.")
     except BrokenPipeError:  # As under `| head`. Typer ends quietly.
         raise
     except OSError as error:

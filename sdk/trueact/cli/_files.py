@@ -1,11 +1,11 @@
 """Reading the files that a command is given, and checking where it is to write."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trueact._errors import ConfigError
+from trueact._files import read_json
 from trueact.cli._terminal import say
 
 if TYPE_CHECKING:
@@ -61,9 +61,9 @@ def schemas_in(path: Path) -> dict[str, "ToolSchema"]:
     from trueact.traces._conversations import tool_schemas
 
     try:
-        listed = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path}: is not JSON: {error}") from None
+        listed = read_json(path)
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
     schemas = tool_schemas(listed.get("tools") if isinstance(listed, dict) else listed)
     if not any(schema.parameters for schema in schemas.values()):
         raise ConfigError(f"{path}: is not a list of tools, each with a name and parameters")

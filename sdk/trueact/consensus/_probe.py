@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from trueact._errors import ConfigError
-from trueact._files import decoded, write_whole
+from trueact._files import MAX_JSON_BYTES, read_text, write_whole
 from trueact.consensus._hidden_states import HiddenStates, from_extra
 
 _Examples = Iterable[tuple[HiddenStates, bool]]
@@ -94,15 +93,16 @@ class Probe:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        content = decoded(Path(path).read_bytes(), "replace")
         try:
-            return cls(_Fitted.model_validate_json(content))
+            return cls(_Fitted.model_validate_json(read_text(path, MAX_JSON_BYTES)))
         except ValidationError as error:
             problem = min(error.errors(), key=lambda each: each["loc"] != ("trueact_probe",))
             where = ".".join(map(str, problem["loc"])) or "the file"
             raise ConfigError(
                 f"{path} is not a version 1 probe in JSON. In {where!r}: {problem['msg']}."
             ) from None
+        except ValueError as error:
+            raise ConfigError(f"{path} is not a version 1 probe in JSON: it {error}.") from None
 
 
 def _unzip(name: str, examples: _Examples) -> tuple[list[HiddenStates], _Array]:

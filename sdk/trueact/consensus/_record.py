@@ -4,13 +4,12 @@ import os
 import threading
 from collections.abc import Iterable
 from math import fsum, log
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from trueact._errors import ConfigError
-from trueact._files import decoded, write_whole
+from trueact._files import MAX_JSON_BYTES, read_text, write_whole
 from trueact.consensus import _normalize
 from trueact.consensus._votes import Vote, checked
 
@@ -98,13 +97,13 @@ class TrackRecord:
         """Reads what `save` wrote. A missing file is an error, as it would reset every weight."""
         record = cls()
         try:
-            record._agents = _File.model_validate_json(decoded(Path(path).read_bytes())).agents
-        except UnicodeDecodeError:
-            raise ConfigError(f"{path} is not a record of votes: it is not UTF-8.") from None
+            record._agents = _File.model_validate_json(read_text(path, MAX_JSON_BYTES)).agents
         except ValidationError as error:
             first = error.errors()[0]
             where = f" at {'.'.join(map(str, first['loc']))!r}" if first["loc"] else ""
             raise ConfigError(f"{path} is not a record of votes{where}: {first['msg']}.") from None
+        except ValueError as error:
+            raise ConfigError(f"{path} is not a record of votes: it {error}.") from None
         return record
 
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trueact._errors import suggest
-from trueact._toml import Generated, dump_toml, load_toml, which_rule
+from trueact._toml import MAX_NAME, Generated, dump_toml, load_toml, which_rule
 from trueact.recovery._rules import Condition, Rule
 
 FORMAT = 1
@@ -73,6 +73,9 @@ def _misfit(rule: Rule) -> str | None:
             return f"`{key}` is for {' or '.join(actions)}, and not for {action}.{hint}"
         if not is_given and action in needing:
             return f"{action} needs `{key}`"
+    globs = (glob for each in (rule.when, *rule.unless) for glob in (each.tool, each.after))
+    if any(len(glob or "") > MAX_NAME for glob in globs):
+        return f"a name is over the limit of {MAX_NAME} characters"
     if Condition() in rule.unless:
         return "an empty condition in `unless` always holds, so the rule would never apply"
     return None

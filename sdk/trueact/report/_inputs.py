@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from trueact._call import Outcome
+from trueact._files import problem_in
 from trueact.campaign._summary import WORST_FIRST, Campaign
 from trueact.campaign._trial import Trial
 from trueact.traces._diagnose import diagnose
@@ -12,7 +13,7 @@ from trueact.traces._model import Trace
 from trueact.traces._read import read_runs
 
 # Any of its keys may come first, once a tool such as jq has rewritten it.
-_CAMPAIGN = re.compile(rb'[^{]{0,9}\{\s*"(format|silent_rate|clean|faults|failures|trials)"')
+_CAMPAIGN = re.compile(rb'[^{]{0,3}\s*\{\s*"(format|silent_rate|clean|faults|failures|trials)"')
 
 
 def read_campaign(paths: Iterable[Path], on_problem: Callable[[str], None]) -> Campaign:
@@ -26,7 +27,7 @@ def read_campaign(paths: Iterable[Path], on_problem: Callable[[str], None]) -> C
         try:
             trials += Campaign.from_json(path.read_bytes()).trials
         except (ValueError, OverflowError, RecursionError) as error:
-            raise ValueError(f"{path} cannot be read as a campaign: {error}") from None
+            raise ValueError(f"{path} cannot be read as a campaign: {problem_in(error)}") from None
     # These runs have no seed. Numbers that no other run has keep them from being paired.
     unused = max((trial.seed for trial in trials), default=0) + 1
     traces = enumerate(read_runs(span_files, on_problem), unused)

@@ -120,5 +120,7 @@ def _importer(record: object, importers: list[Importer]) -> Importer:
             if importer.recognises(record):
                 return importer
         if "silent_rate" in record and "trials" in record:
-            raise BadRecord("is the result of a campaign, which `trueact report` reads")
+            raise BadRecord(
+                "is the result of a campaign, which `trueact report` reads from a plain file"
+            )
     raise BadRecord("is in no format that Trueact reads")

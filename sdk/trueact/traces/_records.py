@@ -10,10 +10,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from trueact._files import encoding_of
+from trueact._files import encoding_of, problem_in
 
 MAX_CHARACTERS = 1_000_000_000  # For a line, and for a file that is not one record a line.
 MAX_DEPTH = 100
+_MAX_GROWTH = 250  # Of a gzip file, once it has given `_ANY_GROWTH` bytes.
+_ANY_GROWTH = 10_000_000
 _PIECE = 10_000  # One read of the most would set aside that much memory.
 
 Complain = Callable[[int | None, str], None]  # Takes the line, if there is one, and the problem.
@@ -23,6 +25,23 @@ _LAID_OUT = re.compile(r'[\s\ufeff]*(?:\[(?:.*[{\[,])? *\n.|\{(?:.*[{\[,])? *\n[
 _DECODER = json.JSONDecoder()
 
 
+class _Bomb(Exception):
+    pass
+
+
+class _Unzipped(gzip.GzipFile):
+    def __init__(self, file: io.BufferedReader) -> None:
+        super().__init__(fileobj=file)
+        self._file, self._given = file, 0
+
+    def read1(self, size: int = -1) -> bytes:
+        self._given += len(piece := super().read1(size))
+        is_measured = self._given > _ANY_GROWTH and self._file.seekable()
+        if is_measured and self._given > _MAX_GROWTH * self._file.tell():
+            raise _Bomb
+        return piece
+
+
 def records(path: Path, complain: Complain) -> Iterator[tuple[int, Any]]:
     """Each value, after the line that it starts on."""
     try:
@@ -30,12 +49,14 @@ def records(path: Path, complain: Complain) -> Iterator[tuple[int, Any]]:
             yield from _values(text, complain)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         complain(None, "is a damaged or unfinished gzip file")
+    except _Bomb:
+        complain(None, f"unzips to over {_MAX_GROWTH} times its size; unzip it if you trust it")
     except OSError as error:
         complain(None, f"cannot be read: {error.strerror}")
 
 
 def _as_text(file: io.BufferedReader) -> TextIO:
-    data = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    data = _Unzipped(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     return io.TextIOWrapper(data, encoding_of(data.peek(2)), errors="replace")
 
 
@@ -67,9 +88,9 @@ def _values(text: TextIO, complain: Complain) -> Iterator[tuple[int, Any]]:
 def _lines(text: TextIO) -> Iterator[str | None]:
     """`None` stands for a line that is too long to hold."""
     while line := text.readline(MAX_CHARACTERS + 1):
-        is_long = len(line.removesuffix("\n")) > MAX_CHARACTERS
+        is_long = len(line) - line.endswith("\n") > MAX_CHARACTERS
         while is_long and line and not line.endswith("\n"):
-            line = text.readline(MAX_CHARACTERS)
+            line = text.readline(_PIECE)
         yield None if is_long else line
 
 
@@ -82,9 +103,12 @@ def _decoded(text: str, line: int, complain: Complain) -> Iterator[tuple[int, An
         except RecursionError:
             complain(line, f"is nested more than {MAX_DEPTH} deep")
             return
-        except ValueError as error:
-            stop = min(getattr(error, "pos", start), len(text.rstrip()))
+        except json.JSONDecodeError as error:
+            stop = min(error.pos, len(text.rstrip()))
             complain(line + text.count("\n", start, stop), "is not JSON, or was cut short")
+            return
+        except ValueError as error:
+            complain(line, problem_in(error))
             return
         yield line, value
 

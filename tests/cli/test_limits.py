@@ -1,0 +1,81 @@
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from trueact import ConfigError, _files
+from trueact.cli import app
+from trueact.consensus import TrackRecord, _record
+from trueact.traces import _records
+
+TRACE = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
+SPEC = 'format = 1\n[[rule]]\nid = "a"\nkind = "transition"\ntext = "t"\n'
+RULES = 'format = 1\n[[rule]]\nid = "a"\naction = "stop"\n'
+LONG_NUMBER = "9" * 5000
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("trace.json").write_text(TRACE)
+
+
+def refusal(words, content):
+    Path("in").write_bytes(content if isinstance(content, bytes) else content.encode())
+    result = CliRunner().invoke(app, words.split())
+    assert result.exit_code == 2
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize("flag", ["--tools", "--baseline"])
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (" " * 200_001, "over the limit of 200,000 bytes"),
+        ("[" * 200_000, "nested too deeply"),
+        (LONG_NUMBER, "more than 4,300 digits"),
+        (b"\x89PNG", "not UTF-8 or UTF-16"),
+    ],
+    ids=lambda value: repr(value[:9]),
+)
+def test_json_past_a_limit(monkeypatch, flag, content, problem):
+    monkeypatch.setattr(_files, "MAX_JSON_BYTES", 200_000)
+    assert problem in refusal(f"audit trace.json {flag} in", content)
+
+
+@pytest.mark.parametrize(
+    ("words", "content", "problem"),
+    [
+        ("audit trace.json --spec in", "a.'b' . \"c\"." * 34 + "d = 1", "more than 100 parts"),
+        ("audit trace.json --spec in", f"{SPEC}tool = 'a'\nat_most = 0x{LONG_NUMBER}", "4,300"),
+        ("audit trace.json --spec in", f"{SPEC}tool = '{'[' * 201}'\nat_most = 1", "of 200 char"),
+        ("recovery test in -- true", f"{RULES}when.after = '{'[' * 201}'", "of 200 char"),
+        ("traces stats in", LONG_NUMBER, "in:1: has a number of more than 4,300 digits"),
+        ("traces stats in", gzip.compress(b" " * 11_000_000), "250 times its size"),
+        ("report in", "\r\n" * 9 + f'{{"format": {LONG_NUMBER}}}', "campaign: has a number"),
+    ],
+    ids=lambda value: repr(value[-9:]) if isinstance(value, str) else "gzip",
+)
+def test_other_files_past_a_limit(words, content, problem):
+    assert problem in refusal(words, content)
+
+
+def test_a_large_gzip_file_of_ordinary_growth_is_read(monkeypatch):
+    monkeypatch.setattr(_records, "_ANY_GROWTH", 10)
+    Path("in").write_bytes(gzip.compress(f"{TRACE}\n".encode() * 20))
+    assert len(list(_records.records(Path("in"), lambda _, problem: pytest.fail(problem)))) == 20
+
+
+def test_running_out_of_memory_is_one_line(monkeypatch):
+    monkeypatch.setattr(_records, "_lines", lambda text: bytearray(2**62))
+    assert "more memory" in refusal("traces stats in", TRACE)
+
+
+def test_a_record_of_votes_past_the_limit(monkeypatch):
+    TrackRecord().save("record.json")
+    monkeypatch.setattr(_record, "MAX_JSON_BYTES", 10)
+    with pytest.raises(ConfigError, match="over the limit of 10 bytes"):
+        TrackRecord.load("record.json")

@@ -9,7 +9,7 @@ import trueact
 from tests.frameworks.contract import Use
 from tests.frameworks.test_conformance import AGENTS
 from trueact import ConfigError, Policy, Retry, _clock, verified
-from trueact.recovery import Dated, Fallback, _fallback
+from trueact.recovery import Dated, Fallback, _last_good
 
 pytest_plugins = ["tests.support.telemetry"]
 
@@ -42,7 +42,7 @@ def hours_ago(hours):
 @pytest.fixture(autouse=True)
 def afresh():
     yield
-    _fallback.last_good.clear()
+    _last_good.last_good.clear()
     trueact.uninstrument()
 
 
@@ -181,7 +181,7 @@ def test_a_tool_with_an_injected_context_shares_nothing_within_a_tenant():
 
 @pytest.mark.parametrize("limit", [("_MAX_KEPT", 2), ("_MAX_KEPT_CHARACTERS", 8)])
 def test_memory_is_bounded(run, monkeypatch, limit):
-    monkeypatch.setattr(_fallback, *limit)
+    monkeypatch.setattr(_last_good, *limit)
     stock = verified(CACHED)(service("1", "2", "3", 503, 503, 503))
     for item in "abc":
         stock(item)

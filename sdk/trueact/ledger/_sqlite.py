@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trueact._errors import LedgerError
+from trueact._files import make_folder
 from trueact._forking import hold_across_fork, in_child
 from trueact._record import FINISHED, FORMAT, Record, Reply, State, next_version
 from trueact._telemetry.logs import log
@@ -293,10 +294,7 @@ class SQLiteLedger(Ledger):
             turnstile.leave()
 
     def _open(self, asked: float) -> None:
-        folder = self._path.parent
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if folder.name == ".trueact" and not (folder / ".gitignore").exists():
-            (folder / ".gitignore").write_text("*\n")
+        make_folder(self._path.parent)
         try:
             self._in_turn(self._prepare, asked)
         except BaseException:

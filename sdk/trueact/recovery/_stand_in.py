@@ -16,8 +16,9 @@ from trueact._hooks.dispatch import Request
 from trueact._run import active_run
 from trueact._runtimes import EventLoop, Runtime
 from trueact._tool import Tool
+from trueact.recovery._dated import Dated, announce, is_within
 from trueact.recovery._ending import Ending
-from trueact.recovery._fallback import Dated, announce, is_withdrawn, is_within, key_for, last_good
+from trueact.recovery._last_good import is_withdrawn, key_for, last_good
 from trueact.recovery._rules import Rule
 
 _DEFAULT_MAX_AGE = 3600.0
@@ -56,10 +57,8 @@ async def stand_in(
         return None
     announce(dated, request.name, action, trace.INVALID_SPAN)  # The rule has an event of its own.
     if (run := active_run()) is not None:
-        with run._lock:  # The notice now speaks of the stand-in, and not of a failure.
-            for place, call in enumerate(run._calls):
-                if call is ending.calls[-1]:
-                    run._calls[place] = replace(call, outcome="success", error=None)
+        # The notice now speaks of the stand-in, and not of a failure.
+        run._amend(lambda call: call is ending.calls[-1], outcome="success", error=None)
     return dated
 
 

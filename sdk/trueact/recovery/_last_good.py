@@ -1,0 +1,90 @@
+"""Reads' last good results, and whose they are."""
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from trueact import _clock, _failures, _names
+from trueact._digest import canonical, digest
+from trueact._failures._fields import status
+from trueact._forking import in_child
+from trueact._run import active_run
+from trueact._settings import settings
+from trueact._values import Unencodable, decode, encode_or_none
+from trueact.recovery._dated import Dated, is_within
+
+_MAX_KEPT = 10_000
+_MAX_KEPT_CHARACTERS = 32 * 2**20
+# Whatever else the error says, old data would undo a revocation or a deletion.
+_WITHDRAWN = {401, 403, 404, 410}
+
+
+class LastGood:
+    """Copies of reads' results, in this process. Those stored longest ago are dropped first."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._kept: OrderedDict[str, tuple[float, str]] = OrderedDict()
+        self._characters = 0
+        self._lock = threading.Lock()
+
+    def keep(self, key: str | None, value: object, began: float) -> None:
+        """`began` is when the read did, by `_clock.now`. Only plain, live data is kept."""
+        text = None if key is None or isinstance(value, Dated) else encode_or_none(value)
+        self._put(key, began, text or "")
+
+    def forget(self, key: str | None) -> None:
+        """After an error that is not passing. A slower, earlier read cannot bring the data back."""
+        self._put(key, _clock.now(), "")
+
+    def find(self, key: str | None, max_age: float) -> Dated[Any] | None:
+        began, text = self._kept.get(key or "", (0.0, ""))
+        if text and is_within(began, max_age):
+            with contextlib.suppress(Unencodable):
+                return Dated(decode(text), datetime.fromtimestamp(began, UTC), "an earlier call")
+        return None
+
+    def _put(self, key: str | None, when: float, text: str) -> None:
+        with self._lock:
+            if key is None or (text and self._kept.get(key, (when,))[0] > when):
+                return
+            self._characters += len(text) - len(self._kept.pop(key, (when, ""))[1])
+            self._kept[key] = when, text
+            while len(self._kept) > _MAX_KEPT or self._characters > _MAX_KEPT_CHARACTERS:
+                self._characters -= len(self._kept.popitem(last=False)[1][1])
+
+
+last_good = LastGood()
+in_child(last_good.clear)
+
+
+def key_for(
+    tool: str, arguments: Mapping[str, Any], receiver: object = None, is_personal: bool = False
+) -> str | None:
+    """Whose result this is, or `None` if that cannot be told, and then nothing is kept.
+
+    `receiver` is the object or closure that reads. `is_personal` keeps even a tenant's
+    conversations apart, for a tool that is given more than its arguments show.
+    """
+    if (run := active_run()) is None:
+        return None
+    target = getattr(receiver, "trueact_id", None)
+    if target is None and receiver is not None:
+        if not type(receiver).__weakrefoffset__:  # A later object could be taken for it.
+            return None
+        target = {"object": _names.signature(receiver)}
+    conversation = run.conversation if run.tenant is None or is_personal else None
+    try:
+        what = canonical([target, arguments])
+    except Unencodable:
+        return None
+    return digest(settings().namespace, run.tenant, conversation, tool, what)
+
+
+def is_withdrawn(error: BaseException | None) -> bool:
+    return error is not None and any(status(link) in _WITHDRAWN for link in _failures.chain(error))

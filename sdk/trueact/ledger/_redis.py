@@ -245,6 +245,7 @@ def _connect(url: str) -> Any:
         "socket_keepalive": True,
         "max_connections": 2**16,  # One for each thread at work; the default would fail the 101st.
         "retry": Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+        "retry_on_error": [redis.ConnectionError],  # Without this, redis 5 resends no command.
     }
     client: Any = redis.Redis.from_url(url, **options)
     node = client

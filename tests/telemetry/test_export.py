@@ -174,8 +174,11 @@ class TestOtlp:
         assert (len(spans_in(file)), receiver.spans) == (4, [])
 
     def test_an_exporter_that_cannot_start_is_named(self, receiver, file):
-        provider = {"OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER": "not-installed"}
-        _, err = run_script(TOOL, ONE_RUN, TRUEACT_SPANS=file, **provider)
+        fatal = {  # The first to newer exporters, the second to older ones.
+            "OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER": "not-installed",
+            "OTEL_EXPORTER_OTLP_COMPRESSION": "unknown",
+        }
+        _, err = run_script(TOOL, ONE_RUN, TRUEACT_SPANS=file, **fatal)
         assert "Check OTEL_EXPORTER_OTLP_*" in err
         assert len(spans_in(file)) == 2
 

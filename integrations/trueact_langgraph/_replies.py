@@ -23,9 +23,9 @@ _ENDINGS = (
     "status",
 )
 _FINISHES: dict[Finish, str] = {
-    "filtered": "filter|refusal|safety|blocklist|prohibited|recitation|guardrail",
-    "length": "length|max_tokens|max_output_tokens|context_window|incomplete",
-    "error": "error|failed|malformed",
+    "filtered": "filter|refusal|safety|blocklist|prohibited|recitation|guardrail|spii|armor",
+    "length": "length|max_tokens|max_output_tokens|context_window|incomplete|timeout",
+    "error": "error|failed|malformed|aborted|insufficient",
 }
 _CALL_BLOCKS = ("tool_use", "function_call", "tool_call", "tool_call_chunk", "invalid_tool_call")
 _PLAIN_BLOCKS = ("text", "reasoning", "thinking", "redacted_thinking", *_CALL_BLOCKS)

@@ -317,7 +317,7 @@ def test_events_are_parsed_leniently():
         b': ping\r\n\r\nevent: a\r\ndata: {"a":\r\ndata: 1}\r\n\r\ndata: [DONE]\n\n'
         b'data:{"b": "\xe2\x80\xa8"}\n\n{"error": {}}\n\ndata: {"c": "\xe2\x80'
     )
-    assert parse_events(data) == [{"a": 1}, {"b": "\u2028"}, {"error": {}}]
+    assert parse_events(data) == [{"a": 1}, {}, {"b": "\u2028"}, {"error": {}}]
 
 
 def spoil(value, rng):

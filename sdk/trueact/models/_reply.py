@@ -23,7 +23,7 @@ class Reply:
     calls: tuple[ToolCall, ...] = ()
     finish: Finish | None = None  # None where the source does not say.
     output_tokens: int | None = None  # Without reasoning tokens; None where those are unknown.
-    has_other_content: bool = False  # Such as an image, audio or a tool that the provider runs.
+    has_other_content: bool = False  # An image, a tool that the provider runs, or more to come.
     lacks_promised_call: bool = False  # Its finish reason says that it calls tools, and none came.
     id: str | None = field(default=None, compare=False)  # The provider's.
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trueact.models._reply import Finish, Prompt, Reply, Schema, ToolCall
-from trueact.models._wire._events import encode, pieces
+from trueact.models._wire._events import DONE, encode, pieces
 from trueact.models._wire._json import (
     all_text,
     as_text,
@@ -33,6 +33,11 @@ _FINISHES: dict[str, Finish] = {
     "length": "length",
     "content_filter": "filtered",
     "error": "error",
+    "model_length": "length",  # Mistral.
+    "sensitive": "filtered",  # Z.ai.
+    "network_error": "error",
+    "insufficient_system_resource": "error",  # DeepSeek.
+    "aborted": "error",
 }
 _REASONS = {"length": "length", "filtered": "content_filter", "error": "error"}
 _OTHER = ("audio", "images", "function_call")
@@ -120,7 +125,10 @@ class Chat(Format):
         reply = self.read(body)
         if body.get("error") or any(choice.get("finish_reason") for choice in body["choices"][:1]):
             return reply
-        return replace(reply, finish="broken")
+        # Some services give no reason. Cut arguments still show, unless none had come yet.
+        has_only_begun = reply.calls and not reply.calls[-1].arguments
+        is_whole = reply.finish is None and any(event is DONE for event in events)
+        return replace(reply, finish="stop" if is_whole and not has_only_begun else "broken")
 
     def write_stream(self, events: Sequence[Json], reply: Reply) -> list[bytes]:
         body = self.write(_assemble(events), reply)
@@ -175,22 +183,30 @@ def _with_call(old: Json, call: ToolCall) -> Json:
 def _assemble(events: Sequence[Json]) -> Json:
     body: Json = {}
     choices: dict[int, Json] = {}
-    calls: dict[int, dict[int, Json]] = {}
+    calls: dict[int, list[Json]] = {}
     for event in events:
         body |= {key: value for key, value in event.items() if value}
         for update in objects(event.get("choices")):
             index, delta = integer(update.get("index")), mapping(update.get("delta"))
             update = {**without(update, "delta"), "message": without(delta, "tool_calls")}
             _extend(choices.setdefault(index, {}), update)
-            known = calls.setdefault(index, {})
+            known = calls.setdefault(index, [])
             for call in objects(delta.get("tool_calls")):
-                position = call.get("index")
-                if not isinstance(position, int):  # Some services leave it out.
-                    position = len(known) - (not call.get("id"))
-                _extend(known.setdefault(position, {}), without(call, "index"))
+                _extend(_continued(known, call), call)
     for index, choice in choices.items():
-        choice["message"]["tool_calls"] = list(calls[index].values())
+        choice["message"]["tool_calls"] = [without(call, "index") for call in calls[index]]
     return {**body, "choices": [choices[index] for index in sorted(choices)]}
+
+
+def _continued(known: list[Json], delta: Json) -> Json:
+    """The call that `delta` adds to. Some services give no index, or one index to every call."""
+    id = (at(delta, "function", "name") or at(delta, "custom", "name")) and delta.get("id")
+    for call in reversed(known):
+        is_other = id and call.get("id") not in (None, id)
+        if delta.get("index") in (None, call.get("index")) and not is_other:
+            return call
+    known.append({})
+    return known[-1]
 
 
 def _extend(whole: Json, delta: Json, depth: int = 8) -> None:
@@ -201,6 +217,8 @@ def _extend(whole: Json, delta: Json, depth: int = 8) -> None:
             _extend(whole[key], value, depth - 1)
         elif key in ("role", "id", "type", "finish_reason"):  # Repeated, not continued.
             whole[key] = value or so_far
+        elif key == "name" and value == so_far:
+            continue
         elif isinstance(value, str | list) and type(so_far) is type(value):
             whole[key] += value
         elif value is not None:

@@ -5,16 +5,19 @@ import json
 from trueact.models._wire._json import decode, objects
 from trueact.models._wire._protocol import Json
 
+DONE: Json = {}  # Stands for `[DONE]`, and is known by identity. Only Chat Completions heeds it.
+
 
 def parse_events(data: bytes) -> list[Json]:
-    """The data of each event that is a whole JSON object."""
+    """The data of each event that is a whole JSON object, or `DONE`."""
     events = []
     # Not `splitlines`, which also splits on characters that a JSON string may hold unescaped.
     text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
     for block in text.split("\n\n"):
         lines = [line[5:] for line in block.split("\n") if line.startswith("data:")]
         # Gemini sends an error in mid-stream, or a stream without `alt=sse`, as bare JSON.
-        value = decode("\n".join(lines) if lines else block)
+        data_text = "\n".join(lines) if lines else block
+        value = DONE if data_text.strip() == "[DONE]" else decode(data_text)
         events += objects(value if isinstance(value, list) else [value])
     return events
 

@@ -59,11 +59,12 @@ class Gemini(Format):
         wants_json = _at(config, "responseMimeType") == "application/json"
         wanted = _schema(config, "responseSchema", "responseJsonSchema")
         mode = string(_at(body, "toolConfig", "functionCallingConfig", "mode"))
+        is_rest = bool(_at(body, "continuationToken"))  # Of a reply, so not a whole one.
         return Prompt(
             model=match[1] if match else "",
             tools=None if has_unlisted else tools,
-            output_schema=wanted if wants_json else None,
-            needs_call=mode.upper() == "ANY",
+            output_schema=wanted if wants_json and not is_rest else None,
+            needs_call=mode.upper() == "ANY" and not is_rest,
             context=all_text(_at(body, "systemInstruction"), body.get("contents")),
             may_act=any(_at(tool, "mcpServers") for tool in listed),
         )
@@ -90,7 +91,12 @@ class Gemini(Format):
         kinds = [*map(_kind, parts)]
         reason = string(_at(candidate, "finishReason"))
         finish = "filtered" if _FILTERED.search(reason) else _FINISHES.get(reason, "error")
-        if _at(body, "promptFeedback", "blockReason"):
+        # The client sends the token back for the rest.
+        is_paused = reason == "CONTINUATION" and bool(_at(candidate, "continuationToken"))
+        blocked = string(_at(body, "promptFeedback", "blockReason"))
+        if is_paused:
+            finish = None
+        elif blocked and not blocked.endswith("UNSPECIFIED"):
             finish = "filtered"
         elif body.get("error") or not candidate:
             finish = "error"
@@ -107,7 +113,7 @@ class Gemini(Format):
             output_tokens=written_tokens(
                 _at(usage, "candidatesTokenCount"), 0, has_thoughts=is_mixed
             ),
-            has_other_content="other" in kinds,
+            has_other_content="other" in kinds or is_paused,
         )
 
     def write(self, body: Json, reply: Reply) -> Json:
@@ -141,7 +147,8 @@ class Gemini(Format):
     def read_stream(self, events: Sequence[Json]) -> Reply:
         body = _assemble(events)
         reply = self.read(body)
-        has_ended = _at(_first(body)[0], "finishReason") or body.get("error")
+        reason = string(_at(_first(body)[0], "finishReason"))
+        has_ended = reason not in ("", "FINISH_REASON_UNSPECIFIED") or body.get("error")
         return reply if has_ended or reply.finish == "filtered" else replace(reply, finish="broken")
 
     def write_stream(self, events: Sequence[Json], reply: Reply) -> list[bytes]:

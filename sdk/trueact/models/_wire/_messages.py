@@ -42,9 +42,9 @@ _FINISHES: dict[str, Finish] = {
     "stop_sequence": "stop",
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
+    "server_timeout": "length",
     "refusal": "filtered",  # The provider's classifier. A model that declines ends its turn.
     "schema_enforcement_failed": "error",
-    "server_timeout": "error",
 }
 _REASONS = {"length": "max_tokens", "filtered": "refusal"}
 
@@ -54,7 +54,8 @@ class Messages(Format):
 
     def is_request(self, path: str, body: Json) -> bool:
         is_direct = path.partition("?")[0].endswith("/messages") and "model" in body
-        asks = isinstance(body.get("messages"), list) and "max_tokens" in body
+        # With no tokens to spend, a request only warms the cache.
+        asks = isinstance(body.get("messages"), list) and bool(body.get("max_tokens"))
         return asks and (is_direct or bool(_VERTEX.search(path)))
 
     def is_streamed(self, path: str, body: Json) -> bool:
@@ -64,10 +65,13 @@ class Messages(Format):
         vertex = _VERTEX.search(path)
         listed = objects(body.get("tools"))
         tools = {string(tool.get("name")): mapping(tool.get("input_schema")) for tool in listed}
+        blocks = (b for turn in objects(body.get("messages")) for b in objects(turn.get("content")))
+        # A toolset does not name its tools, and a message may define more.
+        has_unlisted = "" in tools or any(b.get("type") == "tool_addition" for b in blocks)
         wanted = at(body, "output_config", "format") or body.get("output_format")
         return Prompt(
             model=vertex[1] if vertex else string(body.get("model")),
-            tools=None if "" in tools else tools,  # A toolset does not name its tools.
+            tools=None if has_unlisted else tools,
             output_schema=mapping(at(wanted, "schema")) if wanted else None,
             needs_call=at(body, "tool_choice", "type") in ("any", "tool"),
             context=all_text(body.get("system"), body.get("messages")),
@@ -103,7 +107,7 @@ class Messages(Format):
                 at(body, "usage", "output_tokens_details", "thinking_tokens"),
                 has_thoughts="thought" in kinds,
             ),
-            has_other_content="other" in kinds,
+            has_other_content="other" in kinds or body.get("stop_reason") == "pause_turn",
             lacks_promised_call=body.get("stop_reason") == "tool_use" and "call" not in kinds,
             id=string(body.get("id")) or None,
         )

@@ -186,6 +186,9 @@ def _assemble(events: Sequence[Json]) -> tuple[Json, dict[int, list[Json]]]:
             groups.setdefault(integer(event["output_index"]), []).append(event)
         else:
             body |= mapping(event.get("response"))
+            ending = string(event.get("type")).removeprefix("response.")
+            if ending in _FINISHES and not at(event, "response", "status"):  # It is optional.
+                body["status"] = ending
     items = objects(body.get("output")) or [_item(group) for group in groups.values()]
     sources = dict(zip(map(id, items), groups.values(), strict=False))
     return {**body, "output": items}, sources if len(items) == len(groups) else {}

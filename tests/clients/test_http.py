@@ -152,6 +152,7 @@ class TestRetryAfter:
             ({"x-amz-retry-after": "1500"}, 1.5),
             ({"Retry-After": "Sun, 06 Nov 1994 08:49:37 GMT"}, 0),
             ({"X-RateLimit-Remaining": "9", "X-RateLimit-Reset": "9999999999"}, None),
+            ({"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "20"}, 20),
             ({}, None),
             *[
                 ({"Retry-After": junk}, None)
@@ -169,8 +170,9 @@ class TestRetryAfter:
             lambda at: {"Retry-After": time.strftime("%A, %d-%b-%y %X GMT", time.gmtime(at))},
             lambda at: {"Retry-After": time.asctime(time.gmtime(at))},
             lambda at: {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": int(at)},
+            lambda at: {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": int(at * 1000)},
         ],
-        ids=["IMF", "RFC 850", "asctime", "GitHub"],
+        ids=["IMF", "RFC 850", "asctime", "GitHub", "milliseconds"],
     )
     def test_moments(self, serve, headers):
         assert 500 < self.pause(serve, headers(time.time() + 600)) <= 600

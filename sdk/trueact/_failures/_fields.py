@@ -67,7 +67,8 @@ def status(error: BaseException) -> int | None:
         return None  # aiohttp reports a reply that it cannot parse as a 400.
     if is_a(error, "aiohttp.HTTPException", "starlette.HTTPException"):
         return None  # A web framework's status is for the tool's caller, not from a service.
-    paths = (*_STATUS_PATHS, "code") if is_a(error, "google.GoogleAPICallError") else _STATUS_PATHS
+    has_code = is_a(error, "google.GoogleAPICallError", "google.APIError")
+    paths = (*_STATUS_PATHS, "code") if has_code else _STATUS_PATHS
     found = (attribute(error, path) for path in paths)
     return next((int(code) for code in found if isinstance(code, int) and code in _STATUSES), None)
 
@@ -96,6 +97,10 @@ def requested_pause(error: BaseException) -> float | None:
     moment = _moment(found.get("retry-after"))
     if moment is None and found.get("x-ratelimit-remaining") == "0":
         moment = _number(found.get("x-ratelimit-reset"))
+        # It has no standard: seconds to wait, or Unix time in seconds or in milliseconds.
+        if moment is None or moment < 1e9:
+            return moment
+        moment /= 1000 if moment > 1e12 else 1
     return None if moment is None else max(0.0, moment - time.time())
 
 

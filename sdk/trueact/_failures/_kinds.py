@@ -35,7 +35,7 @@ _AMBIGUOUS = (
     "anyio.EndOfStream",
     "botocore.HTTPClientError",
     "botocore.ResponseParserError",
-    "openai.APIResponseValidationError",
+    "openai.APIError",  # With no status, it came inside a stream that had begun.
     "stripe.APIError",
     "smtplib.SMTPConnectError",
     "trueact_mcp.ServerInDoubt",

@@ -6,7 +6,7 @@ The last request's error then says nothing about the first, which may have lande
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trueact._failures._fields import attribute, frames, is_a, status
+from trueact._failures._fields import attribute, frames, is_a, package, status
 
 # A failure to connect carries no mark of an earlier request, but the client's own loop is in its
 # traceback. These read that loop's name and variables; tests/clients holds them to each client.
@@ -18,6 +18,10 @@ _LOOPS: dict[str, Callable[[str, Mapping[str, Any]], object]] = {
     "aiohttp": lambda _, local: local.get("history") or _has_used_its_retry(local),
     "botocore": lambda _, local: local.get("attempts", 1) != 1,
     "stripe": lambda _, local: local.get("num_retries"),
+    "tenacity": lambda _, local: (  # google-genai's loop, and not a user's own.
+        package(attribute(local, "retry_state.fn.__module__")) == "google"
+        and attribute(local, "retry_state.attempt_number") != 1
+    ),
 }
 _MARKS = (
     "response.history",

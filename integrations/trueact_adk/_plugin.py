@@ -9,7 +9,7 @@ import wrapt
 from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.plugins.plugin_manager import PluginManager
 
-from trueact._hooks.options import Judge, Options, to_guard
+from trueact._hooks.options import Judge, Options, to_options
 from trueact._hooks.patching import Patch
 from trueact._policy import Policy
 from trueact.models._guard import Guard
@@ -20,7 +20,7 @@ from trueact_http._patches import PATCHES as HTTP_PATCHES
 
 
 class TrueactPlugin(BasePlugin):
-    """Does for one app what `trueact.instrument` does for all, and takes the same options."""
+    """Does for one app what `trueact.instrument` does for all, with its per-agent options."""
 
     def __init__(
         self,
@@ -31,9 +31,7 @@ class TrueactPlugin(BasePlugin):
         guard: Guard | bool = False,
     ) -> None:
         super().__init__(name="trueact")
-        self._options = Options(
-            {} if policies is None else policies, disclose, judge, to_guard(guard)
-        )
+        self._options = to_options(policies, disclose, judge, guard)
         _install()
 
 

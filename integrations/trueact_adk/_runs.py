@@ -83,8 +83,7 @@ class Invocation(Turn):
         chunk, self._last_chunk = self._last_chunk, None
         if self.run is not None and _is_dead_end(event, bool(texts)):
             self._owes_answer = True
-            with self.run._lock:
-                self.run._flaws.open.append(Flaw(NO_REPLY, "any_reply"))
+            self.run._flaws.add(Flaw(NO_REPLY, "any_reply"))
         if _asks_person(event):
             self._awaits_person = True
         elif event.long_running_tool_ids:

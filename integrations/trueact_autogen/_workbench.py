@@ -21,7 +21,7 @@ from autogen_core.tools import (
 from trueact import ConfigError, Policy, TrueactError
 from trueact._context import dispatching
 from trueact._hooks.dispatch import REPEAT, Request, dispatch_async
-from trueact._hooks.options import Judge, Options, to_guard
+from trueact._hooks.options import Judge, to_options
 from trueact._hooks.turns import current_turn
 from trueact._telemetry.logs import log
 from trueact.models._cut_off import CUT_OFF, is_sealed
@@ -38,7 +38,7 @@ _Runner = TypeVar("_Runner", bound=ChatAgent | Team | ChatCompletionClient)
 class TrueactWorkbench(StaticStreamWorkbench):
     """Trueact around a list of tools and functions, or around any other workbench.
 
-    The options are those of `trueact.instrument`. A workbench sees only tool calls, so pass the
+    Options mean as in `trueact.instrument`. A workbench sees only tool calls, so pass the
     agent or team through `watch` for runs, `disclose`, `judge` and `guard`.
     """
 
@@ -53,9 +53,7 @@ class TrueactWorkbench(StaticStreamWorkbench):
     ) -> None:
         super().__init__([])
         self._inner = tools if isinstance(tools, Workbench) else _workbench_of(tools)
-        self._trueact_options = Options(
-            {} if policies is None else policies, disclose, judge, to_guard(guard)
-        )
+        self._trueact_options = to_options(policies, disclose, judge, guard)
 
     def watch(self, runner: _Runner) -> _Runner:
         """Open a run for each message to this agent or team, and hook its model clients.

@@ -13,7 +13,7 @@ from langchain.agents.middleware.types import AgentMiddleware, AgentState, Priva
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.config import get_config
 
-from trueact._hooks.options import Judge, Options, to_guard
+from trueact._hooks.options import Judge, to_options
 from trueact._hooks.turns import Turn, current_turn
 from trueact._policy import Policy
 from trueact._run import active_run
@@ -62,7 +62,7 @@ _lock = threading.Lock()
 
 
 class TrueactMiddleware(AgentMiddleware[_State, Any]):
-    """Put it first in `create_agent(middleware=[...])`. The options are those of `instrument`."""
+    """Put it first in `create_agent(middleware=[...])`. Options mean as in `instrument`."""
 
     state_schema = _State
 
@@ -74,9 +74,7 @@ class TrueactMiddleware(AgentMiddleware[_State, Any]):
         judge: Judge | None = None,
         guard: Guard | bool = False,
     ) -> None:
-        self._options = Options(
-            {} if policies is None else policies, disclose, judge, to_guard(guard)
-        )
+        self._options = to_options(policies, disclose, judge, guard)
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
         return {"trueact_run_id": uuid.uuid4().hex}
@@ -116,9 +114,7 @@ class TrueactMiddleware(AgentMiddleware[_State, Any]):
     def _turn(self, state: Any, is_last: bool = False) -> Iterator[Turn | None]:
         """This agent's turn, or `None` within someone else's, who then gives the final answer."""
         if (outer := current_turn()) is not None:
-            theirs, ours = outer._options, self._options
-            disclose, judge = theirs.disclose or ours.disclose, theirs.judge or ours.judge
-            outer._options = replace(theirs, disclose=disclose, judge=judge)
+            outer.adopt(self._options)
             yield None
             return
         config = get_config()

@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
-from trueact._hooks.options import Options
+from trueact._hooks.options import Options, to_options
 from trueact._hooks.turns import Turn, current_turn
 from trueact._policy import Policy
 from trueact._run import active_run
@@ -22,7 +22,7 @@ from trueact_langgraph._tools import guarded
 
 def tool_wrappers(*, policies: Mapping[str, Policy] | None = None) -> dict[str, Any]:
     """Keywords for a node: `ToolNode(tools, **tool_wrappers())`."""
-    options = Options({} if policies is None else policies)
+    options = to_options(policies)
 
     def wrap(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
         with _part_of_a_run(request):

@@ -68,10 +68,9 @@ def guarded(tool: BaseTool, call_id: str | None, options: Options | None = None)
 
 def _note_rejection(name: str) -> None:
     """The reply's own check may have missed it: a validator can be stricter than the schema."""
-    if (run := active_run()) is not None:
-        with run._lock:
-            if not any(flaw.tool == name and flaw.words for flaw in run._flaws.open):
-                run._flaws.open.append(Flaw(f"{name} did not go through.", "same_tool", name))
+    run = active_run()
+    if run is not None and not any(flaw.tool == name and flaw.words for flaw in run._flaws.open):
+        run._flaws.add(Flaw(f"{name} did not go through.", "same_tool", name))
 
 
 class _ToolCall:

@@ -8,7 +8,7 @@ import wrapt
 
 from trueact._errors import ConfigError
 from trueact._failures import lineage
-from trueact._hooks.options import Options
+from trueact._hooks.options import to_options
 from trueact._policy import Policy
 from trueact_mcp._client import send
 from trueact_mcp._patches import protected
@@ -21,7 +21,7 @@ def protect(target: _T, *, policies: Mapping[str, Policy] | None = None) -> _T:
 
     `policies` protects tools by name or glob. Calling it again replaces them.
     """
-    options = Options({} if policies is None else policies)
+    options = to_options(policies)
     owner: Any = _session_of(target) if "mcp.Client" in lineage(type(target)) else target
     hook: Any
     if isinstance(owner, mcp.ClientSession):

@@ -23,7 +23,7 @@ from trueact._decorator import tool_of
 from trueact._digest import digest
 from trueact._hooks.dispatch import Request, Response, dispatch, dispatch_async
 from trueact._hooks.options import Options, in_force
-from trueact._run import Run, _words, run
+from trueact._run import Run, notice_of, run
 from trueact._settings import is_observing
 from trueact._telemetry.runs import RunTrace
 from trueact_mcp import _results
@@ -106,7 +106,7 @@ def _with_doubt(result: Any, request: Run, serving: _Serving, has_key: bool) -> 
     if is_protected and not (is_explained and (has_key or _knows_repeats(serving))):
         # Trueact's usual advice is to repeat the call, which with no key would be a new one.
         advice = "Do not say that it worked, and do not repeat it. Tell the user."
-        text = f"{'' if is_explained else _results.text_of(result)}\n{_words(doubts)} {advice}"
+        text = f"{'' if is_explained else _results.text_of(result)}\n{notice_of(doubts)} {advice}"
         result = _results.text_result(text.strip(), isError=True)
     return _results.with_effect(result, min((call.effect for call in doubts), key=DOUBTS.index))
 

@@ -24,7 +24,7 @@ from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
-from trueact._hooks.options import Judge, Options, to_guard
+from trueact._hooks.options import Judge, to_options
 from trueact._hooks.turns import Turn
 from trueact._policy import Policy
 from trueact.models._cut_off import CUT_OFF, is_sealed
@@ -46,8 +46,7 @@ class TrueactCapability(AbstractCapability[Any]):
         judge: Judge | None = None,
         guard: Guard | bool = False,
     ) -> None:
-        policies = {} if policies is None else policies
-        self._options = Options(policies, disclose, judge, to_guard(guard))
+        self._options = to_options(policies, disclose, judge, guard)
         # The rest belongs to the copy that `for_run` makes.
         self._turn: Turn | None = None
         self._run_id: str | None = None

@@ -14,7 +14,7 @@ from trueact._secrets import MASK, is_secret_name, reveals, secrets_in
 from trueact._tool import Tool
 from trueact._values import Unencodable, decode, encode_or_none, fields_of
 
-_SCALARS = (str, int, float, bool, type(None))
+SCALARS = (str, int, float, bool, type(None))
 
 
 class Arguments:
@@ -26,7 +26,7 @@ class Arguments:
         self.values = tool.bind((instance, *args) if is_bound else args, kwargs)
         first = next(iter(tool.names), None)
         self._is_bound = is_bound
-        is_unbound = first in ("self", "cls") and not isinstance(self.values[first], _SCALARS)
+        is_unbound = first in ("self", "cls") and not isinstance(self.values[first], SCALARS)
         self._receiver_name = first if is_bound or is_unbound else None
         self.receiver = instance if is_bound else self.values.get(self._receiver_name or "")
         self._frozen: dict[str, Any] = {}
@@ -140,7 +140,7 @@ class Arguments:
         secrets = {}
         for name, value in self._data().items():
             is_named = name in self._tool.policy.secrets or is_secret_name(name)
-            if not is_named and type(value) in _SCALARS:
+            if not is_named and type(value) in SCALARS:
                 continue
             if (texts := list(secrets_in(value, is_named))) or (is_named and value is not None):
                 secrets[name] = texts
@@ -158,13 +158,13 @@ class Arguments:
                 f"The argument {name!r} of {self._tool.label} cannot be encoded: {error}. Nothing"
                 f" was sent. Pass plain data, or leave it out with key=Key(ignore={name!r})."
             ) from None
-        if not isinstance(value, _SCALARS):
+        if not isinstance(value, SCALARS):
             with contextlib.suppress(Exception):
                 self._frozen[name] = copy.deepcopy(value)
 
     def _form(self, name: str, value: Any) -> Any:
         form = canonical(value)  # First, since coercion would use up an iterator.
-        if type(value) in _SCALARS and type(value) is self._tool.annotations.get(name, type(value)):
+        if type(value) in SCALARS and type(value) is self._tool.annotations.get(name, type(value)):
             return form
         with contextlib.suppress(Unencodable):
             coerced = canonical(self._coerce(name, value))
@@ -196,5 +196,5 @@ vetted: ContextVar[tuple[Tool, Arguments] | None] = ContextVar("trueact_vetted",
 
 def _is_simple(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return all(isinstance(item, _SCALARS) for item in value)
+        return all(isinstance(item, SCALARS) for item in value)
     return not isinstance(value, dict | set) and fields_of(value) is None

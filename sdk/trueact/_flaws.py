@@ -1,6 +1,7 @@
 """What went wrong with a run's model replies, and has not been put right."""
 
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,27 +19,29 @@ class Flaw:
 
 
 class Flaws:
-    """Its run's lock guards it."""
-
-    def __init__(self) -> None:
+    def __init__(self, lock: "threading.RLock") -> None:
         self.open: list[Flaw] = []
         self.faults: list[str] = []
+        self._lock = lock
+
+    def add(self, *flaws: Flaw, faults: Iterable[str] = ()) -> None:
+        with self._lock:
+            self.open += flaws
+            self.faults += faults
+
+    def drop(self, is_mended: Callable[[Flaw], object]) -> None:
+        with self._lock:
+            self.open = [flaw for flaw in self.open if not is_mended(flaw)]
 
     def replied(self, sound_calls: Collection[str]) -> None:
         """A later reply came, with well-formed calls to these tools."""
-        self.open = [
-            flaw
-            for flaw in self.open
-            if not (
+        self.drop(
+            lambda flaw: (
                 flaw.mended_by == "any_reply"
                 or (flaw.mended_by == "any_call" and sound_calls)
                 or (flaw.mended_by == "same_tool" and flaw.tool in sound_calls)
             )
-        ]
+        )
 
     def dispatched(self, tool: str, call_id: str | None) -> None:
-        self.open = [
-            flaw
-            for flaw in self.open
-            if not (flaw.may_run and flaw.tool == tool and flaw.call_id in (None, call_id))
-        ]
+        self.drop(lambda f: f.may_run and f.tool == tool and f.call_id in (None, call_id))

@@ -28,12 +28,12 @@ def to_seconds(value: object) -> float:
     return float(value)
 
 
-def _to_tuple(value: object) -> tuple[Any, ...]:
+def to_tuple(value: object) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
 
 
 def _to_matchers(value: object) -> object:
-    matchers = _to_tuple(value)
+    matchers = to_tuple(value)
     for matcher in matchers:
         if not callable(matcher):
             raise ValueError("give exception classes, or predicates that take an exception")
@@ -46,7 +46,7 @@ def _to_matchers(value: object) -> object:
 def _to_key(value: object) -> object:
     if isinstance(value, Key):
         return value
-    if not (names := _to_tuple(value)):
+    if not (names := to_tuple(value)):
         raise ValueError("name at least one parameter, or leave the option out")
     return Key(*names)
 
@@ -63,13 +63,15 @@ def _to_fallback(value: object) -> object:
     return value
 
 
-_Seconds = Annotated[float, BeforeValidator(to_seconds)]
-_PositiveSeconds = Annotated[float, Field(gt=0), BeforeValidator(to_seconds)]
-_Names = Annotated[tuple[str, ...], BeforeValidator(_to_tuple)]
+Seconds = Annotated[float, BeforeValidator(to_seconds)]
+PositiveSeconds = Annotated[float, Field(gt=0), BeforeValidator(to_seconds)]
+_Names = Annotated[tuple[str, ...], BeforeValidator(to_tuple)]
 _Matchers = Annotated[tuple[Callback, ...], BeforeValidator(_to_matchers)]
 
 
-class _Options(BaseModel):
+class OptionSet(BaseModel):
+    """Frozen options. A bad one raises `ConfigError`, in plain words."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     def __init__(self, **options: Any) -> None:
@@ -96,7 +98,7 @@ class _Options(BaseModel):
         return f"Bad value for {cls.__name__} option {option!r}: {reason}."
 
 
-class Retry(_Options):
+class Retry(OptionSet):
     """How often and for how long a call may be tried.
 
     `timeout` bounds one attempt. `deadline` bounds waiting and new attempts, never a running
@@ -105,8 +107,8 @@ class Retry(_Options):
     """
 
     attempts: Annotated[int, Field(ge=1, strict=True)] = 3
-    timeout: _PositiveSeconds | None = None
-    deadline: _Seconds | None = None
+    timeout: PositiveSeconds | None = None
+    deadline: Seconds | None = None
     on: _Matchers = ()
     on_silent: bool = False
 
@@ -130,7 +132,7 @@ class Retry(_Options):
         )
 
 
-class Key(_Options):
+class Key(OptionSet):
     """What makes two calls the same.
 
     With parameter names, or one callable, this is a business key and holds across the tenant.
@@ -159,7 +161,7 @@ class Key(_Options):
         return self
 
 
-class Fallback(_Options):
+class Fallback(OptionSet):
     """What a read gives, as a `Dated`, once its retries are spent on a passing failure.
 
     That is the result of `to`, which returns a `Dated` itself, or else the call's last good result.
@@ -167,9 +169,9 @@ class Fallback(_Options):
     through the framework where it can ask, and otherwise through `approve(question)`.
     """
 
-    max_age: _PositiveSeconds
+    max_age: PositiveSeconds
     to: Callback | None = None
-    changes: Annotated[tuple[Change, ...], BeforeValidator(_to_tuple)] = ()
+    changes: Annotated[tuple[Change, ...], BeforeValidator(to_tuple)] = ()
     approve: Callback | None = None
 
     def __init__(
@@ -207,15 +209,15 @@ class PolicyOptions(TypedDict, total=False):
     name: str | None
 
 
-class Policy(_Options):
+class Policy(OptionSet):
     """The options of `@verified`, as a value that tools can share."""
 
     postcondition: Callback | None = None
-    settle: _Seconds | None = None
+    settle: Seconds | None = None
     key: Annotated[Key, BeforeValidator(_to_key)] | None = None
     retry: Annotated[Retry, BeforeValidator(_to_retry)] = Field(default_factory=Retry)
     kind: Kind = "write"
-    provider_ttl: _Seconds = 600.0
+    provider_ttl: Seconds = 600.0
     no_effect: _Matchers = ()
     failed: Callback | None = None
     precondition: Callback | None = None

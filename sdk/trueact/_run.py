@@ -5,8 +5,9 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar, Token
+from dataclasses import replace
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 from uuid import UUID
 
 from trueact._call import Call, Outcome
@@ -37,8 +38,8 @@ class Run:
         self._trace = RunTrace(self.id, conversation or id)
         self._calls: list[Call] = []
         self._told: set[int] = set()  # Positions in `_calls`.
-        self._flaws = Flaws()
         self._lock = threading.RLock()
+        self._flaws = Flaws(self._lock)
         self._token: Token[Run | None] | None = None
         self._enclosing: Run | None = None
         self._is_stray = self._is_paused = False
@@ -75,7 +76,7 @@ class Run:
         self._told.update(known)
         for flaw in flaws:
             flaw.is_told = True
-        return _words(known.values(), flaws, self.calls)
+        return notice_of(known.values(), flaws, self.calls)
 
     def __enter__(self) -> Self:
         if self._token is not None:
@@ -136,6 +137,12 @@ class Run:
 
         return revise
 
+    def _amend(self, is_meant: Callable[[Call], bool], **changes: Any) -> None:
+        with self._lock:
+            for place, call in enumerate(self._calls):
+                if is_meant(call):
+                    self._calls[place] = replace(call, **changes)
+
     def _close_part(self) -> None:
         with self._lock:
             self._open_parts -= 1
@@ -146,7 +153,7 @@ class Run:
     def _untold(self) -> str:
         known, flaws = self._known_failures(), self._known_flaws()
         is_told = known.keys() <= self._told and all(flaw.is_told for flaw in flaws)
-        return "" if is_told else _words(known.values(), flaws, self.calls)
+        return "" if is_told else notice_of(known.values(), flaws, self.calls)
 
     def _known_flaws(self) -> list[Flaw]:
         return [flaw for flaw in self._flaws.open if flaw.words]
@@ -199,7 +206,9 @@ def is_any_tenant_active() -> bool:
     return bool(_with_tenants)
 
 
-def _words(failures: Iterable[Call], flaws: Iterable[Flaw] = (), calls: Iterable[Call] = ()) -> str:
+def notice_of(
+    failures: Iterable[Call], flaws: Iterable[Flaw] = (), calls: Iterable[Call] = ()
+) -> str:
     worked = {call.tool for call in calls if call.outcome == "success"}
     lines = []
     for call in {call._subject: call for call in failures}.values():

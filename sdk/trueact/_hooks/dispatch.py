@@ -131,8 +131,7 @@ def _is_under_way(request: Request) -> bool:
 @contextlib.contextmanager
 def _dispatching(request: Request) -> Iterator[Dispatch]:
     if (run := active_run()) is not None and run._flaws.open:
-        with run._lock:
-            run._flaws.dispatched(request.name, request.call_id)
+        run._flaws.dispatched(request.name, request.call_id)
     state = Dispatch(request.name, ask=request.ask)
     tokens = dispatching.set(state), model_call_id.set(request.call_id)
     try:

@@ -1,4 +1,4 @@
-"""The options of `instrument`, which each framework's native form takes too."""
+"""The options of `instrument`, and the part of them that a framework's native form takes."""
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
@@ -51,6 +51,19 @@ class Options:
 _instrumented = Options()
 
 
+def to_options(
+    policies: Mapping[str, Policy] | None,
+    disclose: bool = False,
+    judge: Judge | None = None,
+    guard: Guard | bool = False,
+) -> Options:
+    """From the keywords that `instrument` and the native forms share."""
+    if not isinstance(guard, Guard | bool):
+        raise ConfigError("guard is True, or a trueact.models.Guard.")
+    policies = {} if policies is None else policies
+    return Options(policies, disclose, judge, Guard() if guard is True else guard or None)
+
+
 def set_instrumented(options: Options) -> None:
     global _instrumented
     _instrumented = options
@@ -97,9 +110,3 @@ def to_rules(path: str | os.PathLike[str] | None) -> "LiveRules | None":
     if (current := _instrumented.rules) and current.rules == rules:
         return current  # Keeps what it remembers.
     return LiveRules(rules) if rules else None
-
-
-def to_guard(guard: Guard | bool) -> Guard | None:
-    if not isinstance(guard, Guard | bool):
-        raise ConfigError("guard is True, or a trueact.models.Guard.")
-    return Guard() if guard is True else guard or None

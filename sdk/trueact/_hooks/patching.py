@@ -21,7 +21,7 @@ from trueact._hooks.options import (
     Options,
     in_force,
     set_instrumented,
-    to_guard,
+    to_options,
     to_rules,
     to_spec,
 )
@@ -72,8 +72,8 @@ def instrument(
     for name in misspelt:
         hint = suggest(name, ["policies", "disclose", "judge", "guard", "spec", "rules", "approve"])
         raise ConfigError(f"instrument() has no option {name!r}. {hint}")
-    policies = {} if policies is None else policies
-    options = Options(policies, disclose, judge, to_guard(guard), to_spec(spec), approve=approve)
+    options = to_options(policies, disclose, judge, guard)
+    options = replace(options, spec=to_spec(spec), approve=approve)
     if options == Options() and rules is None:
         options = in_force()
     options = replace(options, rules=to_rules(rules) or (options.rules if rules is None else None))

@@ -7,6 +7,7 @@ import threading
 import types
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from trueact._call import Call
@@ -55,7 +56,7 @@ class Turn:
                 with _lock:
                     calls, flaws = _paused.pop((self.run.id, self.run.conversation), ([], []))
                 self.run._calls += calls
-                self.run._flaws.open += flaws
+                self.run._flaws.add(*flaws)
                 self.run.__enter__()
             self.run._is_paused = False
             _outermost.set(self)
@@ -75,6 +76,12 @@ class Turn:
                 _paused[ended.id, ended.conversation] = ended.calls, lasting
                 if len(_paused) > _MAX_PAUSED:
                     _paused.popitem(last=False)
+
+    def adopt(self, inner: Options) -> None:
+        """Take on the `disclose` and `judge` of an agent inside, whose answer this turn gives."""
+        own = self._options
+        disclose, judge = own.disclose or inner.disclose, own.judge or inner.judge
+        self._options = replace(own, disclose=disclose, judge=judge)
 
     def pause(self) -> None:
         """The framework is waiting for a person, and says so without raising."""

@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -238,7 +238,4 @@ def _refusal(
 
 def _make_good(run: Run, subject: str, success: Call) -> None:
     """A refusal comes before the call has an identity, so it takes that of its later success."""
-    with run._lock:
-        for place, call in enumerate(run._calls):
-            if call._subject == subject:
-                run._calls[place] = replace(call, _subject=success._subject)
+    run._amend(lambda call: call._subject == subject, _subject=success._subject)

@@ -72,7 +72,7 @@ def _decide(chaos: Chaos, faults: list[Fault], model: str, conversation: str, te
         if changed[0] != heard and chances.fires(fault):
             heard, correction = changed
     if (run := active_run()) is not None:
-        run._flaws.faults += chances.fired
+        run._flaws.add(faults=chances.fired)
     if len(chaos._heard) > _MAX_REMEMBERED:
         chaos._heard.clear()
     for made in (heard, correction):  # A model that wraps another passes these through again.

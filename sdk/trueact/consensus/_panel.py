@@ -13,14 +13,14 @@ from typing import Annotated, Any, Never
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from trueact import _clock, _failures
-from trueact._arguments import _SCALARS, vetted
+from trueact._arguments import SCALARS, vetted
 from trueact._breaker import Breaker
 from trueact._call import Outcome
 from trueact._conventions import is_injected, is_pause
 from trueact._digest import canonical
 from trueact._errors import ConfigError, TrueactError
 from trueact._flaws import Flaw
-from trueact._policy import Duration, _Options, _PositiveSeconds, _Seconds, _to_tuple
+from trueact._policy import Duration, OptionSet, PositiveSeconds, Seconds, to_tuple
 from trueact._run import active_run
 from trueact._runtimes import Blocking, EventLoop, Runtime, drive
 from trueact._secrets import MASK
@@ -49,9 +49,9 @@ class NoQuorum(TrueactError):
 
 def _named(agents: object) -> object:
     if isinstance(agents, Mapping):
-        return {name: _to_tuple(providers) for name, providers in agents.items()}
+        return {name: to_tuple(providers) for name, providers in agents.items()}
     named: dict[str, object] = {}
-    for place, providers in enumerate(map(_to_tuple, _to_tuple(agents)), 1):
+    for place, providers in enumerate(map(to_tuple, to_tuple(agents)), 1):
         name = getattr(next(iter(providers), None), "__name__", "")
         if name in named:  # A record is kept by name, so a made-up one would mix agents up.
             raise ValueError(f"two are called {name!r}, so give a dict of names and agents")
@@ -65,10 +65,10 @@ def _one_yes(answer: Any) -> object:
 
 
 def _is_receiver(name: str, value: object) -> bool:
-    return name in ("self", "cls") and not isinstance(value, _SCALARS)
+    return name in ("self", "cls") and not isinstance(value, SCALARS)
 
 
-class Panel(_Options):
+class Panel(OptionSet):
     """Agents that are asked together. Each takes the question and returns a vote or an answer.
 
     An agent may be a list of providers, of which one votes. The best `size` agents are asked and
@@ -84,11 +84,11 @@ class Panel(_Options):
         BeforeValidator(_named),
     ]
     name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=200)]
-    timeout: _PositiveSeconds
+    timeout: PositiveSeconds
     size: _Count | None
     quorum: _Count | None
     min_margin: Annotated[float, Field(ge=0, le=1)]
-    cooldown: _Seconds
+    cooldown: Seconds
     method: str
     topology: Any
     normalize: _normalize.Normalizer
@@ -194,7 +194,7 @@ class Panel(_Options):
             given = {
                 name: getattr(value, "trueact_id", None) if _is_receiver(name, value) else value
                 for name, value in arguments.items()
-                if name not in _to_tuple(ignore) and not is_injected(name, type(value))
+                if name not in to_tuple(ignore) and not is_injected(name, type(value))
             }
             hidden = (
                 {name: given[name] for name in tool.policy.secrets if name in given} if tool else {}
@@ -381,13 +381,12 @@ class _Sitting:
             return
         fate = f"is waiting for a person (review {review})" if review else "got no answer"
         words = f"A question to the panel {self.panel.name!r} {fate}." if error else None
-        with run._lock:
-            run._flaws.faults += self.faults
-            if error is None:  # This stands in for any reply that one of the agents did not get.
-                run._flaws.replied(())
-            run._flaws.open = [flaw for flaw in run._flaws.open if flaw.tool != self.reference]
-            if outcome != "success":
-                run._flaws.open.append(Flaw(words, "nothing", self.reference))
+        run._flaws.add(faults=self.faults)
+        if error is None:  # This stands in for any reply that one of the agents did not get.
+            run._flaws.replied(())
+        run._flaws.drop(lambda flaw: flaw.tool == self.reference)
+        if outcome != "success":
+            run._flaws.add(Flaw(words, "nothing", self.reference))
 
 
 def _read(agent: str, text: str) -> Vote:

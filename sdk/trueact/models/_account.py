@@ -80,11 +80,9 @@ class Account:
             is_wrong = observed is not None or reading.reply != reading.original
             outcome = "reported" if self.sealed else "silent" if is_wrong else "success"
         if (run := self._run) is not None:
-            with run._lock:
-                if reading is not None and error is None:
-                    run._flaws.replied(self._sound_calls(reading))
-                run._flaws.open += flaws
-                run._flaws.faults += self.faults
+            if reading is not None and error is None:
+                run._flaws.replied(self._sound_calls(reading))
+            run._flaws.add(*flaws, faults=self.faults)
         label = type(error).__name__ if error else "cut_off" if self.sealed else None
         problem = reading.problem if reading else None
         self.trace.end(outcome, label if outcome else None, problem, self.faults)

@@ -18,7 +18,7 @@ from trueact.models._endpoint import Endpoint
 from trueact.models._guard import Guard, bad_reply, persist
 from trueact.models._inspect import find_problem
 from trueact.models._reply import Problem, Schema
-from trueact.models._strict_json import parse
+from trueact.models._strict_json import parse, unfenced
 from trueact.models._wire import Json
 from trueact.models._wire._chat import Chat
 from trueact.models._wire._json import decode, mapping
@@ -106,7 +106,7 @@ def _post(endpoint: Endpoint, path: str, body: Json, timeout: float) -> Json:
 
 def _held_to(schema: Schema, text: str) -> Any:
     """Stricter than the guard, which lets "3" pass for 3 because frameworks convert it."""
-    value = parse(text.strip().removeprefix("```").removeprefix("json").removesuffix("```"))
+    value = parse(unfenced(text))
     if found := violation(value, schema):
         raise bad_reply(Problem("off_schema", f"it breaks the output schema: {found}"))
     return value

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 from trueact import _clock, _failures
 from trueact._breaker import Breaker
 from trueact._errors import TrueactError
-from trueact._policy import Duration, _Options, _Seconds, _to_tuple
+from trueact._policy import Duration, OptionSet, Seconds, to_tuple
 from trueact._runtimes import Runtime
 from trueact.models._reply import Problem, ProblemKind
 
@@ -30,7 +30,7 @@ def bad_reply(problem: Problem) -> BadReply:
     return error
 
 
-class Guard(_Options):
+class Guard(OptionSet):
     """How hard to try for a usable reply.
 
     Each provider gets `attempts`, and none starts after `deadline`. One that failed most of its
@@ -38,10 +38,10 @@ class Guard(_Options):
     """
 
     attempts: Annotated[int, Field(ge=1, strict=True)] = 4
-    deadline: _Seconds | None = None
-    fallbacks: Annotated[tuple[Any, ...], BeforeValidator(_to_tuple)] = ()
-    cooldown: _Seconds = 30.0
-    accept: Annotated[tuple[ProblemKind, ...], BeforeValidator(_to_tuple)] = ()
+    deadline: Seconds | None = None
+    fallbacks: Annotated[tuple[Any, ...], BeforeValidator(to_tuple)] = ()
+    cooldown: Seconds = 30.0
+    accept: Annotated[tuple[ProblemKind, ...], BeforeValidator(to_tuple)] = ()
     _breakers: dict[object, Breaker] = PrivateAttr(default_factory=dict)
 
     def __init__(

@@ -18,7 +18,7 @@ from trueact.models._damage import (
 )
 from trueact.models._notices import find_appended_notice, find_notice
 from trueact.models._reply import Problem, Prompt, Reply, Schema, ToolCall
-from trueact.models._strict_json import is_unfinished, parse, strict_arguments, strings
+from trueact.models._strict_json import is_unfinished, parse, strict_arguments, strings, unfenced
 
 _MAX_TEXT = 200_000
 _LAST_TURN = 500
@@ -121,9 +121,7 @@ def _is_declared_output(text: str, schema: Schema | None) -> bool:
 
 
 def _output_problem(text: str, schema: Schema) -> Problem | None:
-    text = text.strip()
-    if text.startswith("```"):  # Frameworks take the fence off.
-        text = text.removeprefix("```").removeprefix("json").removesuffix("```")
+    text = unfenced(text)  # Frameworks take the fence off.
     try:
         value = parse(text)
     except ValueError:

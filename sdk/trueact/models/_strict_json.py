@@ -10,6 +10,11 @@ _MAX_DEPTH = 100
 _STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+(?:"|\Z)', re.DOTALL)
 
 
+def unfenced(text: str) -> str:
+    text = text.strip()
+    return text[3:].removeprefix("json").removesuffix("```") if text.startswith("```") else text
+
+
 def parse(text: str) -> Any:
     """Raises `ValueError` also for a repeated key, a number that is not finite or deep nesting."""
     try:

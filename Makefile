@@ -1,14 +1,32 @@
 # Each target does its own set-up. It needs only Python 3.11 or newer: make demo PYTHON=python3.12
 PYTHON ?= python3
 PYTEST_ARGS ?= -n auto --dist loadfile
+# These need no framework, and lean hardest on the interpreter and on our dependencies.
+VERSION_TESTS ?= tests/core --ignore tests/core/test_typing.py tests/format tests/telemetry \
+  tests/audit/test_spec.py tests/chaos/test_spec.py tests/cli/test_command.py \
+  tests/ledger/test_redis.py tests/plugin/test_virtual_time.py
 
-.PHONY: demo test lint bench check-python
+.PHONY: demo test test-versions test-lowest test-newest lint bench check-python
 
 demo: .venv-demo/.installed
 	@.venv-demo/bin/trueact demo
 
 test: .venv/.installed
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+# Needs python3.11 and python3.14 on PATH. Each environment is made anew, so it is never stale.
+test-versions: test-lowest test-newest
+test-lowest: VERSION = 3.11
+test-lowest: RESOLUTION = lowest-direct
+test-newest: VERSION = 3.14
+test-newest: RESOLUTION = highest
+test-lowest test-newest: .venv/.installed
+	.venv/bin/uv venv --quiet --clear --no-python-downloads --python $(VERSION) .tools/$@
+	.venv/bin/uv pip install --quiet --python .tools/$@ --resolution $(RESOLUTION) \
+	  -e '.[otlp,postgres,redis]'
+	.venv/bin/uv pip install --quiet --python .tools/$@ --compile-bytecode \
+	  cloudpickle httpx hypothesis jsonschema pytest pytest-timeout pytest-xdist
+	.tools/$@/bin/python -m pytest $(PYTEST_ARGS) $(VERSION_TESTS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from math import fsum, log
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import VERSION, AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from trueact._errors import ConfigError
 from trueact._files import MAX_JSON_BYTES, read_text, write_whole
@@ -20,6 +20,8 @@ _NEWCOMER = 0.1  # ...of which, for an unknown agent, this share was right.
 _Band = Literal["0.0", "0.5", "0.7", "0.85", "0.95", "unstated"]
 _FLOORS: tuple[_Band, ...] = ("0.95", "0.85", "0.7", "0.5", "0.0")
 _learning = threading.Lock()
+# Before 2.14, pydantic refuses this on a dict.
+_FAIL_FAST: Any = Field(fail_fast=True) if int(VERSION.split(".")[1]) >= 14 else Field()
 
 
 class _Counts(BaseModel):
@@ -39,7 +41,7 @@ class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: Literal[1]
-    agents: dict[str, Annotated[dict[_Band, _Counts], AfterValidator(_within_memory)]]
+    agents: dict[str, Annotated[dict[_Band, _Counts], AfterValidator(_within_memory)]] = _FAIL_FAST
 
 
 class TrackRecord:

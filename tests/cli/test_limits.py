@@ -3,9 +3,11 @@ import json
 from pathlib import Path
 
 import pytest
+from pydantic import ValidationError
 from typer.testing import CliRunner
 
 from trueact import ConfigError, _files
+from trueact.campaign._summary import _TRIALS
 from trueact.cli import app
 from trueact.consensus import TrackRecord, _record
 from trueact.traces import _records
@@ -72,6 +74,13 @@ def test_a_large_gzip_file_of_ordinary_growth_is_read(monkeypatch):
 def test_running_out_of_memory_is_one_line(monkeypatch):
     monkeypatch.setattr(_records, "_lines", lambda text: bytearray(2**62))
     assert "more memory" in refusal("traces stats in", TRACE)
+
+
+def test_checking_stops_at_the_first_bad_item():
+    """A million errors, each described, would fill memory."""
+    with pytest.raises(ValidationError) as raised:
+        _TRIALS.validate_python([1] * 50)
+    assert raised.value.error_count() == 1
 
 
 def test_a_record_of_votes_past_the_limit(monkeypatch):

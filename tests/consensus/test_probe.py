@@ -89,7 +89,7 @@ def test_another_models_states_are_refused(probe, model, shape):
         ({"weights": [1.0]}, "does not fit"),
         ({"weights": [1e300] * 12}, "weights.0"),
         ({"bias": float("nan")}, "bias"),
-        (b"\x80\x04K\x01.", "Invalid JSON"),
+        (b"\x80\x04K\x01.", "not UTF-8"),
         (b"", "Invalid JSON"),
     ],
 )

@@ -127,7 +127,7 @@ class Spec(_Table):
     reads: _Names = ()  # And those that do not.
     undoes: dict[_Text, _Names] = {}  # From a tool to the tools whose effects it undoes.
     off: _Names = ()  # Built-in checks to leave out.
-    rules: tuple[Rule, ...] = Field(default=(), alias="rule", max_length=MAX_RULES)
+    rules: tuple[Rule, ...] = Field(default=(), alias="rule", max_length=MAX_RULES, fail_fast=True)
 
     @model_validator(mode="after")
     def _has_distinct_ids(self) -> Self:

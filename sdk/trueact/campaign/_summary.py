@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
+from typing import Annotated
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, FailFast, TypeAdapter, ValidationError
 
 from trueact._call import Outcome
 from trueact._statistics import Interval, newcombe, pass_k
@@ -15,7 +16,9 @@ from trueact.traces._model import Step
 
 _FORMAT = 1
 _LARGEST_K = 8
-_TRIALS = TypeAdapter(list[Trial], config=ConfigDict(allow_inf_nan=False))
+_TRIALS: TypeAdapter[list[Trial]] = TypeAdapter(
+    Annotated[list[Trial], FailFast()], config=ConfigDict(allow_inf_nan=False)
+)
 WORST_FIRST: tuple[Outcome, ...] = ("silent", "aborted", "reported")
 
 

@@ -32,7 +32,7 @@ class _Fitted(BaseModel):
     shape: tuple[int, int]
     layer: int
     bias: _Weight
-    weights: list[_Weight] = Field(min_length=1)
+    weights: list[_Weight] = Field(min_length=1, fail_fast=True)
 
     @model_validator(mode="after")
     def _fits_its_shape(self) -> Self:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from trueact._commands import Attempt, Intent
 from trueact._context import dispatching, open_frame
 from trueact._conventions import is_pause
 from trueact._driver import Driver
-from trueact._errors import Refused
+from trueact._errors import ConfigError, Refused
 from trueact._identity import Identity, new_owner, new_token
 from trueact._performer import Performer
 from trueact._record import Ending, Record, State
@@ -26,6 +27,8 @@ from trueact._tool import Tool
 from trueact.chaos._engine import active_chaos
 from trueact.chaos._saboteur import Saboteur
 from trueact.models._cut_off import CUT_OFF, was_cut
+
+_is_importing = False
 
 
 @dataclass(slots=True)
@@ -50,6 +53,17 @@ class Delivery:
             self.error.__context__ = context or self.error.__context__
 
 
+@contextlib.contextmanager
+def only_importing() -> Iterator[None]:
+    """An operator's command imports a script for its tools, and must not set off its work."""
+    global _is_importing
+    _is_importing = True
+    try:
+        yield
+    finally:
+        _is_importing = False
+
+
 class Invocation(ABC):
     _is_protected = True
 
@@ -72,6 +86,11 @@ class Invocation(ABC):
         self._identity: Identity | None = None
 
     async def deliver(self) -> Delivery:
+        if _is_importing and self._tool.policy.kind != "read":
+            raise ConfigError(
+                f"{self._tool.label} was called while the module was imported, and was not sent."
+                ' Move that under `if __name__ == "__main__":`.'
+            )
         self._trace.start()
         try:
             return await self._carry_out()

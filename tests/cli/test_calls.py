@@ -351,3 +351,16 @@ def test_resolve_shows_the_result_that_it_stored():
     call = in_doubt(Bank("lost_reply").tool(SYNC), "A")
     said = invoke("calls", "resolve", call, "--applied", "--reason", "ticket", "4711")
     assert "Its result is 4711." in said
+
+
+def test_importing_a_script_does_not_set_off_its_writes(tmp_path):
+    (tmp_path / "eager.py").write_text(
+        "import pathlib, trueact\n"
+        "@trueact.verified\n"
+        "def refund(): pathlib.Path('refunded').touch()\n"
+        "refund()\n"
+    )
+    command = [sys.executable, "-m", "trueact", "calls", "verify", "--app", "eager"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, (tmp_path / "refunded").exists()) == (2, False)
+    assert "__main__" in done.stderr

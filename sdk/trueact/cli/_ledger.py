@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from trueact._errors import ConfigError
+from trueact._invocation import only_importing
 from trueact._settings import configure, current_ledger, settings
 from trueact.ledger._memory import MemoryLedger
 from trueact.ledger._sqlite import SQLiteLedger
@@ -31,7 +32,7 @@ def _load(name: str) -> list[object]:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), only_importing():
             objects = list(vars(importlib.import_module(module)).values())
     except (Exception, SystemExit) as error:
         raise ConfigError(f"Cannot import {name}: {type(error).__name__}: {error}") from None

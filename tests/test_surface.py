@@ -236,8 +236,9 @@ def words_to_document(line):
 
 def test_the_surface_is_as_promised():
     promised, found = SNAPSHOT.read_text().splitlines(), surface()
-    assert [line for line in promised if line not in found] == [], "These promises are broken."
-    assert [line for line in found if line not in promised] == [], __doc__
+    changes = [f"gone: {line}" for line in promised if line not in found]
+    changes += [f"new: {line}" for line in found if line not in promised]
+    assert not changes, "\n".join([__doc__, *changes])
 
 
 def test_every_name_is_in_the_reference():

@@ -83,7 +83,7 @@ assert all(hasattr(trueact, name) for name in trueact.__all__) and not hasattr(t
 
 def test_a_first_call_loads_no_optional_or_offline_module():
     loaded = subprocess.check_output([sys.executable, "-c", FIRST_CALL], text=True).split()
-    ours = "calls campaign cli report traces _hooks.patching models._guard"
+    ours = "audit calls campaign cli consensus recovery report traces _hooks.patching models._guard"
     others = "psycopg redis rich structlog typer opentelemetry.sdk opentelemetry.exporter trueact_"
     unwanted = (*(f"trueact.{name}" for name in ours.split()), *others.split())
     assert "trueact._protocol" in loaded

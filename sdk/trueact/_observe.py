@@ -218,6 +218,11 @@ def _start_afresh() -> None:
     _pending.clear()
 
 
+def is_checking() -> bool:
+    """Whether a check is still running in the background."""
+    return bool(_pending)
+
+
 _pending: set[_Pending] = set()
 _lock = threading.Lock()
 _watcher: threading.Thread | None = None

@@ -32,7 +32,7 @@ class Callback:
     def __init__(self, option: str, function: Callable[..., Any], tool: "Tool") -> None:
         self.option = option
         self.function = function
-        self.is_async = _is_async(function)
+        self.is_async = is_async_callable(function)
         self._tool_name = tool.label
         if self.is_async and (option == "key" or not tool.is_async):
             raise ConfigError(
@@ -226,7 +226,7 @@ class Tool:
             return
         try:
             read_signature(predicate).bind(None)
-            fits = not _is_async(predicate)
+            fits = not is_async_callable(predicate)
         except ValueError:  # A built-in with no signature.
             fits = True
         except TypeError:
@@ -252,7 +252,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
         raise ConfigError("A callback must have named parameters; wrap it in a def.") from None
 
 
-def _is_async(function: Callable[..., Any]) -> bool:
+def is_async_callable(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         type(function).__call__
     )

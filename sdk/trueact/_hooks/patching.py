@@ -97,6 +97,10 @@ def instrument(
         raise
 
 
+def is_instrumented() -> bool:
+    return bool(_wanted)
+
+
 def uninstrument() -> None:
     """Undo `instrument`. Tools with `@verified` stay protected."""
     with _lock:

@@ -148,7 +148,7 @@ def _set_apart(folder: str, spec: str | None, seed: int) -> Iterator[None]:
         _set_environment(_plan.trial_environment(os.environ, folder, spec, seed))
         undo.enter_context(restored())
         undo.callback(set_instrumented, in_force())
-        undo.callback(patching.instrument if patching._wanted else patching.uninstrument)
+        undo.callback(patching.instrument if patching.is_instrumented() else patching.uninstrument)
         patching.instrument()
         undo.callback(overlook_checks())
         undo.enter_context(inject(spec or "off", seed))
@@ -166,7 +166,8 @@ def _wait_for_stragglers(earlier: set[threading.Thread]) -> None:
     """A late commit or a background check must not land in the next trial."""
     give_up = time.monotonic() + _PATIENCE
     while time.monotonic() < give_up and (
-        _observe._pending or any(t.name == "trueact" for t in {*threading.enumerate()} - earlier)
+        _observe.is_checking()
+        or any(t.name == "trueact" for t in {*threading.enumerate()} - earlier)
     ):
         time.sleep(0.005)
 

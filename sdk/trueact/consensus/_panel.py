@@ -25,7 +25,7 @@ from trueact._run import active_run
 from trueact._runtimes import Blocking, EventLoop, Runtime, drive
 from trueact._secrets import MASK
 from trueact._telemetry.decisions import DecisionTrace
-from trueact._tool import _is_async
+from trueact._tool import is_async_callable
 from trueact.chaos._engine import active_chaos
 from trueact.chaos._votes import fault_for, wrong
 from trueact.consensus import _normalize, _reviews
@@ -322,7 +322,7 @@ class _Sitting:
         """Errors come back as values, since a task's `SystemExit` would stop the event loop."""
         try:
             call = functools.partial(provider.function, copy.deepcopy(self.question))
-            said = await self.runtime.call(call, _is_async(provider.function))
+            said = await self.runtime.call(call, is_async_callable(provider.function))
             if inspect.isawaitable(said):  # In `ask`, where this is a thread with no loop.
                 said = asyncio.run(asyncio.wait_for(said, limit))
             vote = _read(provider.name, said) if isinstance(said, str) else said

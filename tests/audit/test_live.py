@@ -8,8 +8,15 @@ import pytest
 from pydantic import BaseModel
 
 import trueact
-from tests.frameworks.contract import Use
-from tests.frameworks.test_conformance import AGENTS, CHARGE, OTHER_CHARGE, SHIP, charging, shipping
+from tests.integrations.contract import Use
+from tests.integrations.test_conformance import (
+    AGENTS,
+    CHARGE,
+    OTHER_CHARGE,
+    SHIP,
+    charging,
+    shipping,
+)
 from tests.support.bank import Bank, Declined
 from trueact import ConfigError, Policy, verified
 from trueact._hooks.dispatch import REPEAT, Request, dispatch

@@ -17,7 +17,7 @@ import pytest
 
 import trueact
 from tests.docs.pages import Page, blocks
-from tests.frameworks.contract import Use
+from tests.integrations.contract import Use
 from tests.support.bank import Bank
 from tests.support.model_server import ModelServer
 from trueact import Applied, InDoubt, _names, verified
@@ -277,7 +277,7 @@ def assert_disclosed(answer):
 def ask_langgraph(tools, script):
     from langchain.agents import create_agent
 
-    from tests.frameworks.langgraph.scripted import ScriptedModel
+    from tests.integrations.langgraph.scripted import ScriptedModel
 
     model = ScriptedModel(script=script)
     create_agent(model, tools).invoke({"messages": ["Go."]})
@@ -333,7 +333,7 @@ def test_langgraph(page):
     from langgraph.graph import START, MessagesState, StateGraph
     from langgraph.prebuilt import ToolNode
 
-    from tests.frameworks.langgraph.scripted import ScriptedModel
+    from tests.integrations.langgraph.scripted import ScriptedModel
 
     page.next(find_charge=found)
     with inject("lost_reply"):
@@ -362,7 +362,7 @@ def test_adk(page):
     from google.adk.apps import App
     from google.adk.runners import InMemoryRunner
 
-    from tests.frameworks.adk.scripted import Scripted
+    from tests.integrations.adk.scripted import Scripted
 
     def ask(**what):
         events = asyncio.run(InMemoryRunner(**what).run_debug("Go.", quiet=True))
@@ -385,7 +385,7 @@ def test_autogen(page):
     from autogen_agentchat.agents import AssistantAgent
     from autogen_agentchat.teams import RoundRobinGroupChat
 
-    from tests.frameworks.autogen.model import ScriptedModel
+    from tests.integrations.autogen.model import ScriptedModel
 
     def ask(agent):
         return asyncio.run(agent.run(task="Go.")).messages[-1].to_text()
@@ -449,7 +449,7 @@ def test_mcp(page):
 
 @on("docs/frameworks/openai-agents.md")
 def test_openai_agents(page):
-    from tests.frameworks.openai_agents.adapter import RealAgent
+    from tests.integrations.openai_agents.adapter import RealAgent
 
     page.next(find_charge=found)
     with inject("lost_reply"):
@@ -461,7 +461,7 @@ def test_openai_agents(page):
 
 @on("docs/frameworks/pydantic-ai.md")
 def test_pydantic_ai(page):
-    from tests.frameworks.pydantic_ai.adapter import Script, sdk
+    from tests.integrations.pydantic_ai.adapter import Script, sdk
 
     script = Script(*twice("charge", order="A7", amount=5))
     agent = sdk().Agent(script.model)

@@ -24,8 +24,8 @@ FRAMEWORKS = (
 AGENT = """
 import asyncio
 from autogen_agentchat.agents import AssistantAgent
-from tests.frameworks.autogen.model import ScriptedModel
-from tests.frameworks.contract import Use
+from tests.integrations.autogen.model import ScriptedModel
+from tests.integrations.contract import Use
 
 def count_charges():
     charges, use = [], [Use("charge", {"order": "a"})]

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 import trueact
-from tests.http.clients import Client
+from tests.integrations.http.clients import Client
 from tests.support.model_server import ModelServer
 from tests.support.telemetry import telemetry  # noqa: F401
 from trueact.chaos import inject

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 import trueact
-from tests.frameworks.contract import Use
+from tests.integrations.contract import Use
 from tests.support.bank import Bank
 from tests.support.telemetry import spans_in
 from trueact import Policy, Retry, _clock, _names, verified
@@ -51,7 +51,7 @@ def rules(tmp_path):
 
 @pytest.fixture(params=["langgraph", "autogen", "adk"])
 def ask(request):
-    agent = importlib.import_module(f"tests.frameworks.{request.param}.adapter").RealAgent
+    agent = importlib.import_module(f"tests.integrations.{request.param}.adapter").RealAgent
 
     def ask(tools, *uses):
         script = [*([use] for use in uses), "Done."]

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 import pytest
 
 import trueact
-from tests.frameworks.contract import Use
-from tests.frameworks.test_conformance import AGENTS
+from tests.integrations.contract import Use
+from tests.integrations.test_conformance import AGENTS
 from trueact import Refused, Retry, verified
 from trueact.recovery import Dated, Fallback
 
@@ -186,7 +186,7 @@ def test_an_agent_that_cannot_pause_uses_the_callback(warehouse, framework, appr
     if framework == "langgraph":
         from langchain.agents import create_agent
 
-        from tests.frameworks.langgraph.scripted import ScriptedModel
+        from tests.integrations.langgraph.scripted import ScriptedModel
 
         model = ScriptedModel(script=[SALES, "Done."], shown=[])
         create_agent(model, [sales]).invoke({"messages": [("user", "Report.")]})
@@ -194,7 +194,7 @@ def test_an_agent_that_cannot_pause_uses_the_callback(warehouse, framework, appr
     else:
         from pydantic_ai import Agent
 
-        from tests.frameworks.pydantic_ai.adapter import Script
+        from tests.integrations.pydantic_ai.adapter import Script
 
         script = Script(SALES, "Done.")
         Agent(script.model, tools=[sales]).run_sync("Report.")

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import trueact
-from tests.frameworks.contract import Use
-from tests.frameworks.test_conformance import AGENTS
+from tests.integrations.contract import Use
+from tests.integrations.test_conformance import AGENTS
 from trueact import ConfigError, Policy, Retry, _clock, verified
 from trueact.recovery import Dated, Fallback, _last_good
 

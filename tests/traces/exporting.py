@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import trueact
-from tests.frameworks.contract import Use
+from tests.integrations.contract import Use
 
 PROMPT, QUESTION, ANSWER = "Be brief.", "Price tea and cake.", "Tea is 3."
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -38,7 +38,7 @@ async def adk():
     from google.adk.agents import LlmAgent
     from google.adk.runners import InMemoryRunner
 
-    from tests.frameworks.adk.scripted import Scripted
+    from tests.integrations.adk.scripted import Scripted
 
     agent = LlmAgent(
         name="shop", model=Scripted(script=script()), instruction=PROMPT, tools=[price]
@@ -49,7 +49,7 @@ async def adk():
 async def pydantic_ai(**settings):
     from pydantic_ai import Agent, InstrumentationSettings
 
-    from tests.frameworks.pydantic_ai.adapter import Script
+    from tests.integrations.pydantic_ai.adapter import Script
 
     Agent.instrument_all(InstrumentationSettings(**settings))
     await Agent(Script(*script()).model, instructions=PROMPT, tools=[price]).run(QUESTION)

@@ -1,0 +1,70 @@
+import asyncio
+
+from tests.integrations.contract import Agent, Transcript
+from trueact.models._reply import Reply, ToolCall
+
+
+class RealAgent(Agent):
+    modes = ("async", "async_stream")
+    abilities = frozenset({"sub_agent"})
+    has_model_hook = True
+
+    def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):
+        from autogen_agentchat.agents import AssistantAgent
+        from autogen_agentchat.teams import RoundRobinGroupChat
+
+        from tests.integrations.autogen.model import ScriptedModel
+        from trueact_autogen import TrueactWorkbench
+
+        self.model, self.streams = ScriptedModel(), mode == "async_stream"
+        workbench = None if native is None else TrueactWorkbench(tools, **native)
+        self.runner = AssistantAgent(
+            "clerk",
+            self.model,
+            tools=None if workbench else tools,
+            workbench=workbench,
+            max_tool_iterations=10,
+            model_client_stream=self.streams,
+        )
+        self.context = self.runner.model_context
+        if delegate:
+            self.runner = RoundRobinGroupChat([self.runner], max_turns=1)
+        if workbench:
+            workbench.watch(self.runner)
+
+    def ask(self, message, script):
+        self.model.script, self.model.results = list(script), []
+        self.heard = self.model.heard = []
+        self._earlier = len(self.context._messages)
+        answer = asyncio.run(asyncio.wait_for(self._answer(message), 100))
+        return Transcript(answer, self.model.results)
+
+    @property
+    def replies(self):
+        return [
+            Reply(each.content)
+            if isinstance(each.content, str)
+            else Reply(
+                each.thought or "", tuple(ToolCall(c.name, c.arguments) for c in each.content)
+            )
+            for each in self.context._messages[self._earlier :]
+            if each.type == "AssistantMessage"
+        ]
+
+    @staticmethod
+    def fallback(script):
+        from tests.integrations.autogen.model import ScriptedModel
+
+        return ScriptedModel(*script)
+
+    def schemas(self):
+        self.ask("Hello.", ["Hello."])
+        return {schema["name"]: schema for schema in self.model.tools}
+
+    async def _answer(self, message):
+        if not self.streams:
+            return (await self.runner.run(task=message)).messages[-1].content
+        *events, answer, result = [each async for each in self.runner.run_stream(task=message)]
+        chunks = [each.content for each in events if each.type == "ModelClientStreamingChunkEvent"]
+        assert "".join(chunks) == answer.content == result.messages[-1].content
+        return answer.content

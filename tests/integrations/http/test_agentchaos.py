@@ -1,0 +1,38 @@
+import time
+
+import pytest
+
+from tests.integrations.http.clients import NAMES
+from tests.support import agentchaos
+from trueact.chaos import inject
+from trueact.chaos._faults import AGENTCHAOS
+
+
+def test_the_table_of_effects_covers_all_65():
+    assert agentchaos.PLANS.keys() == AGENTCHAOS.keys()
+    assert len(AGENTCHAOS) == 65
+
+
+# The two httpx share their hook, so the older gets each way of asking once, not in each format.
+WAYS = [
+    *((name, streamed) for name in NAMES if "-httpx-" not in name for streamed in (False, True)),
+    ("chat-httpx-async", False),
+    ("responses-httpx-async", True),
+    ("gemini-httpx-sync", False),
+    ("gemini-httpx-sync", True),
+]
+
+
+@pytest.mark.parametrize(("client", "streamed"), WAYS, indirect=["client"])
+def test_each_fault_fires_and_has_its_effect(client, server, streamed):
+    for name in AGENTCHAOS:
+        seen, began = [], time.monotonic()
+        server.requests.clear()
+        with inject(agentchaos.spec(name), seed=1) as chaos:
+            while agentchaos.needs_more(name, seen):
+                server.answer = agentchaos.sound(name, len(seen) + 1)
+                seen.append(client.ask(streamed))
+
+        agentchaos.assert_effects(name, seen, len(chaos.fired))
+        assert len(server.requests) == len(seen)
+        assert name not in agentchaos.SLOW or time.monotonic() - began >= agentchaos.DELAY

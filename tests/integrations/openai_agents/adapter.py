@@ -1,0 +1,155 @@
+"""The OpenAI Agents SDK on its own scripted model."""
+
+import asyncio
+import re
+import uuid
+
+from tests.integrations.contract import Agent, AtTokenLimit, ToolResult, Transcript, Use
+from trueact.models._reply import Reply, ToolCall
+
+# The Responses API has no flag for a failed call: the model has only the words.
+FAILURE = re.compile(
+    "An error occurred|Do not say that it worked|was not (sent|run[,:])|nothing ran"
+)
+
+
+def sdk():
+    """Imported late, since that takes seconds, and with its hosted tracing off."""
+    import agents
+
+    agents.set_tracing_disabled(True)
+    agents.set_trace_processors([])
+    return agents
+
+
+def scripted(*steps):
+    from agents.testing import ScriptedModel
+
+    return ScriptedModel(map(reply, steps))
+
+
+def reply(step):
+    from agents.testing import assistant_message, function_call
+
+    if isinstance(step, BaseException):
+        return step
+    if isinstance(step, AtTokenLimit):
+        *whole, last = reply(step.said)
+        return [*whole, last.model_copy(update={"status": "incomplete"})]
+    if isinstance(step, str):
+        return [assistant_message(step, item_id=uuid.uuid4().hex)]
+    return [
+        function_call(
+            use.tool, use.arguments, call_id=use.id or uuid.uuid4().hex, item_id=uuid.uuid4().hex
+        )
+        for use in step
+    ]
+
+
+def text_of(output):
+    return output if isinstance(output, str) else "\n".join(part["text"] for part in output)
+
+
+class RealAgent(Agent):
+    modes = ("sync", "async", "async_stream")
+    abilities = frozenset({"approval", "conversation", "sub_agent"})
+    has_native_form = False
+    has_model_hook = True
+    refuses_a_reused_call_id = True
+
+    def __init__(self, tools, *, mode, conversation="chat", native=None, gated=(), delegate=False):
+        assert native is None, "this integration has no native form"
+        agents = sdk()
+        self.mode, self.delegate = mode, delegate
+        self.session = agents.SQLiteSession(conversation)
+        self.tools = [
+            tool
+            if isinstance(tool, agents.FunctionTool)
+            else agents.function_tool(tool, needs_approval=tool.__name__ in gated)
+            for tool in tools
+        ]
+
+        class Recorder(agents.AgentHooks):
+            async def on_llm_end(_, context, agent, response):
+                parts = [part for item in response.output for part in getattr(item, "content", ())]
+                text = "".join(p.refusal if p.type == "refusal" else p.text for p in parts)
+                calls = [item for item in response.output if item.type == "function_call"]
+                self.replies.append(
+                    Reply(text, tuple(ToolCall(c.name, c.arguments) for c in calls))
+                )
+
+        self.worker = self.agent = agents.Agent("worker", tools=self.tools, hooks=Recorder())
+        if delegate:
+            self.agent = agents.Agent("lead", tools=[self.worker.as_tool("worker", "Does it.")])
+        self.result, self._seen = None, set()
+
+    def ask(self, message, script):
+        opening = [[Use("worker", {"input": message})]]
+        return self._run(message, script, opening)
+
+    def approve(self, script):
+        # Through JSON, as an application that waits for a person keeps it.
+        saved = self.result.to_state().to_string()
+        state = asyncio.run(sdk().RunState.from_string(self.agent, saved))
+        for interruption in state.get_interruptions():
+            state.approve(interruption)
+        return self._run(state, script, [])
+
+    @staticmethod
+    def fallback(script):
+        return scripted(*script)
+
+    @property
+    def heard(self):
+        return [
+            [item["content"] for item in call.input if item.get("role") == "user"]
+            for call in self.worker.model.calls
+        ]
+
+    def schemas(self):
+        return {tool.name: (tool.description, tool.params_json_schema) for tool in self.tools}
+
+    def _run(self, source, script, opening):
+        self.worker.model = model = scripted(*script)
+        self.replies = []
+        if self.delegate:
+            closing = [step for step in script[-1:] if isinstance(step, str)]
+            self.agent.model = scripted(*opening, *closing)
+        answer = getattr(self, f"_{self.mode}")(source)
+        return Transcript(None if self.result.interruptions else answer, self._shown(model))
+
+    def _sync(self, source):
+        self.result = sdk().Runner.run_sync(self.agent, source, session=self.session)
+        return self.result.final_output
+
+    def _async(self, source):
+        self.result = asyncio.run(sdk().Runner.run(self.agent, source, session=self.session))
+        return self.result.final_output
+
+    def _async_stream(self, source):
+        async def read():
+            self.result = sdk().Runner.run_streamed(self.agent, source, session=self.session)
+            return [
+                event.data.delta
+                async for event in self.result.stream_events()
+                if event.type == "raw_response_event"
+                and event.data.type == "response.output_text.delta"
+            ]
+
+        streamed = "".join(asyncio.run(read()))
+        if not isinstance(self.result.final_output, str):
+            return self.result.final_output
+        assert streamed == self.result.final_output
+        return streamed
+
+    def _shown(self, model):
+        results = []
+        for call in model.calls:
+            names = {item["call_id"]: item["name"] for item in call.input if "name" in item}
+            for item in call.input:
+                if item.get("type") == "function_call_output" and item["call_id"] not in self._seen:
+                    self._seen.add(item["call_id"])
+                    text = text_of(item["output"])
+                    is_error = bool(FAILURE.search(text))
+                    results.append(ToolResult(names[item["call_id"]], text, is_error))
+        return results

@@ -42,7 +42,9 @@ def suits(tool: Tool) -> bool:
 
 def begin(tool: Tool) -> Frame | None:
     """The frame to make the attempt in, unless something here has a part in the call."""
-    if open_frame() or tool.injected or _clock._virtual or last_reply.get() or is_observing():
+    if open_frame() or tool.injected or _clock._virtual or is_observing():
+        return None
+    if (reply := last_reply.get()) and (reply.cut or reply.so_far):
         return None
     try:
         if active_chaos() or is_success_heard():

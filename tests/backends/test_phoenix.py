@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -26,7 +27,7 @@ def backend():
         subprocess.run(
             [sys.executable, HERE / "four_outcomes.py"], env=os.environ | variables, check=True
         )
-        eventually(lambda: len(spans(client)) >= 8, 60)
+        eventually(lambda: len(spans(client)) >= 16, 60)
         yield client
 
 
@@ -44,7 +45,7 @@ def test_all_four_outcomes_come_back(backend):
             run = runs[span["parent_id"]]["attributes"]
             assert run["trueact.outcome"] == run["gen_ai.conversation.id"]
             calls[run["trueact.outcome"]] = span["attributes"]["trueact.effect"]
-    assert len(found) == 8
+    assert Counter(span["span_kind"] for span in found) == {"AGENT": 4, "TOOL": 4, "LLM": 8}
     assert calls == dict(zip(OUTCOMES, ["applied", "absent", "absent", "applied"], strict=True))
 
 

@@ -156,7 +156,7 @@ def test_a_client_that_you_call_yourself_is_guarded_and_a_sound_result_is_its_ow
     sound = CreateResult(
         finish_reason="stop", content=ANSWER, usage=RequestUsage(1, 9), cached=False
     )
-    client = own = ReplayChatCompletionClient(["", sound, "", "", "", ""])
+    client = own = ReplayChatCompletionClient(["", sound, *[""] * 5])
     if form == "native":
         client = TrueactWorkbench([], guard=True).watch(own)
     else:

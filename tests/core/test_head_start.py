@@ -12,6 +12,7 @@ import pytest
 import trueact
 from trueact import Retry, _clock, _head_start, current, verified
 from trueact._tool import Tool
+from trueact.models._cut_off import LastReply, last_reply
 
 NodeInterruptedError = type("NodeInterruptedError", (Exception,), {"__module__": "google.adk"})
 
@@ -138,6 +139,12 @@ def both_ways(monkeypatch, caplog):
         return any(frames)
 
     return compare
+
+
+@pytest.fixture(autouse=True)
+def after_a_sound_reply():
+    """Another test may have left a cut call in this thread's context."""
+    last_reply.set(LastReply())
 
 
 @pytest.fixture

@@ -162,7 +162,9 @@ class Caller(Worker):
                 episode.counts["told as unverified, with no effect"] += 1
             else:
                 self.refuse("a skipped effect was reported as done")
-        if isinstance(self.error, NotApplied) and world.done_for(wish):
+        # Another caller may have sent it while this answer was on its way.
+        earlier = [e for e in world.done_for(wish) if e.caller.allowed_at <= self.wrote_at]
+        if isinstance(self.error, NotApplied) and earlier:
             episode.refuse("an effect that exists was reported as absent")
         others = [each for each in episode.workers if each is not self]
         twins = [each for each in others if each.what == self.what]

@@ -35,6 +35,7 @@ class Situation(StrEnum):
     OWN_ERROR = auto()  # The tool raised its own error, or returned one.
     SLIP = auto()  # That error looks like a bug, which may well have come after the write.
     HALF_DONE = auto()  # A part of the effect has been seen, so the tool is never sent again.
+    SEEN = auto()  # Its effect showed while it was overdue, and its caller was told so.
     STOPPED = auto()  # A framework paused the call, or its `before` failed.
 
 
@@ -151,6 +152,8 @@ TABLE = {
         _FAILED,
     ),
     Situation.HALF_DONE: Row(Look.THROUGH_SETTLE, _THROUGH_SETTLE, Move(None, _PARTLY)),
+    # That caller has gone on, and may have undone it since. Only a second effect is news.
+    Situation.SEEN: Row(Look.ONCE, _ANY_READ, _DONE),
     Situation.STOPPED: Row(Look.NEVER, {}, _FAILED),
 }
 

@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from trueact._engine import attempt, check
+from trueact._engine import attempt, check, intent
 from trueact._engine.claim import Overtaken, Stopped
 from trueact._engine.decide import Situation
 from trueact._engine.outcomes import Answer, Attempt, Outcome, Seen, Why
-from trueact._ledger.record import State
+from trueact._ledger.record import Ending, State
 
 if TYPE_CHECKING:
     from trueact._engine.call import ToolCall
@@ -51,7 +51,13 @@ async def outwait(call: "ToolCall", running: Future[Attempt], is_repair: bool) -
         late = attempt.with_steps(call, running.result())
         call.deadline = now() + call.tool.deadline
         claim.log_late(late.ending)
-        return call.after(late, is_repair)
+        situation, record = call.after(late, is_repair), claim.record
+        if not record.was_told_early:
+            return situation
+        # An attempt that fails may have rolled its effect back, and then a person must hear.
+        record.is_expected = True
+        stands = late.ending is Ending.RETURNED or await intent.may_be_undone(call, record)
+        return Situation.SEEN if stands else situation
 
     claim.is_attended = False
     runtime.carry_on(lambda _: call.conclude(call.tool.deadline, await_its_end))

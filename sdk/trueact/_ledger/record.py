@@ -266,6 +266,11 @@ class Record(Stored):
         return "pending" if is_pending else self.state.value
 
     @property
+    def was_told_early(self) -> bool:
+        """Whether its effect was seen, and its caller answered, before its attempt had ended."""
+        return self.state is State.RUNNING and self.caller_told and self.checked
+
+    @property
     def began_at(self) -> float:
         return self.first_sent_at or self.updated_at
 

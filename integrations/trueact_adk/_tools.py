@@ -123,6 +123,7 @@ async def _carry(call: _Call, arguments: dict[str, Any], function: Any, invoke: 
     context, reply = call.context, _reply_of(call.context)
     # A workflow's tool node is code, and makes up a new id for each try.
     is_code = reply is None and not isinstance(getattr(context, "node", None), BaseAgent | None)
+    takes_context = _takes_context(tool)
     request = Request(
         tool.name,
         arguments,
@@ -131,13 +132,12 @@ async def _carry(call: _Call, arguments: dict[str, Any], function: Any, invoke: 
         description=tool.description,
         ask=Approval(context).ask,
         reply=reply,
+        injected={"tool_context": context} if takes_context else {},
     )
     if (requests := current_requests.get()) is not None:
         requests.dispatched(context.function_call_id, tool.name)
-    takes_context = _takes_context(tool)
     if has_policy:
-        injected = {"tool_context": context} if takes_context else {}
-        request = replace(request, schema=_schema(tool), failed=is_error, injected=injected)
+        request = replace(request, schema=_schema(tool), failed=is_error)
         request = _with_server(request, tool)
 
     async def run(given: dict[str, Any]) -> Any:

@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import json
-from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -15,7 +14,7 @@ from tests.support.model_calls import call, call_async
 from tests.support.recordings import save_rules
 from tests.support.telemetry import spans_in
 from trueact import Policy, Retry, verified
-from trueact.recovery import Dated, Fallback
+from trueact.recovery import Fallback
 
 pytest_plugins = ["tests.support.telemetry"]
 pytestmark = pytest.mark.usefixtures("trueact_sandbox")
@@ -184,11 +183,6 @@ def test_secrets_stay_out_of_the_advice(rules):
     assert not any(secret in text for secret in ("hunter2", "pw1234", "t0ps3cret"))
 
 
-@verified(kind="read")
-def charge_mirror(order: str) -> str:
-    return f"receipt-mirror-{order}"
-
-
 def test_a_cached_result_is_labelled_bounded_and_the_tenants_own(
     ask, rules, telemetry, trueact_sandbox
 ):
@@ -196,7 +190,7 @@ def test_a_cached_result_is_labelled_bounded_and_the_tenants_own(
     trueact.instrument(rules=rules({"action": "use_cached", "max_age": 600}))
 
     def as_tenant(tenant):
-        with trueact.run(tenant=tenant) as run:
+        with trueact.run(tenant=tenant, conversation="c") as run:
             return ask([tool], CHARGE)[0], run
 
     as_tenant("ours")
@@ -228,42 +222,6 @@ def test_no_cached_result_for_withdrawn_data_or_a_setter(rules, run, policy, err
     assert all(call(tool).error for _ in errors)
 
 
-def test_a_read_switches_to_a_known_read(ask, rules):
-    trueact.instrument(rules=rules({"action": "switch_tool", "tool": "charge_mirror"}))
-    [result] = ask([verified(READ)(charging(Bank(Http(503))))], CHARGE)
-    assert "data from charge_mirror" in result.text
-    assert "receipt-mirror-a" in result.text
-
-
-@verified(kind="read")
-def charge_snapshot(order):
-    """It takes its answer from the order: the data's age in seconds, or "pause"."""
-    if order == "pause":
-        raise importlib.import_module("langgraph.errors").GraphInterrupt()
-    return Dated("rows", datetime.now(UTC) - timedelta(seconds=order))
-
-
-SNAPSHOT = {"action": "switch_tool", "tool": "charge_snapshot"}
-
-
-@pytest.mark.parametrize(
-    ("max_age", "age", "is_given"),
-    [(None, 7200, False), (9000, 7200, True), (60, 120, False), (60, -7200, False)],
-)
-def test_a_switch_is_bounded_by_max_age(rules, run, max_age, age, is_given):
-    trueact.instrument(rules=rules(SNAPSHOT | ({"max_age": max_age} if max_age else {})))
-    response = call(verified(READ)(charging(Bank(Http(503)))), order=age)
-    assert ("Not live" in str(response.value), response.error is None) == (is_given, is_given)
-
-
-def test_a_substitutes_pause_passes_through(rules, run):
-    from langgraph.errors import GraphInterrupt
-
-    trueact.instrument(rules=rules(SNAPSHOT))
-    with pytest.raises(GraphInterrupt):
-        call(verified(READ)(charging(Bank(Http(503)))), order="pause")
-
-
 def test_a_stopped_tool_is_no_substitute(rules, run):
     stop = {"when": {"tool": "charge_mirror"}, "action": "stop"}
     trueact.instrument(rules=rules(stop, {"action": "switch_tool", "tool": "charge_mirror"}))
@@ -281,16 +239,6 @@ def test_a_rule_cannot_get_round_a_tools_own_fallback(rules, run, trueact_sandbo
     assert call(tool).value == "receipt-1"
     trueact_sandbox.sleep(age)
     assert call(tool).error
-
-
-@pytest.mark.parametrize("kind", ["write", "read"])
-def test_a_write_or_a_closure_is_only_suggested(rules, run, kind):
-    bank = Bank()
-    other = verified(kind=kind, name=f"other_{kind}")(charging(bank))
-    trueact.instrument(rules=rules({"action": "switch_tool", "tool": f"other_{kind}"}))
-    assert f"Use other_{kind}" in call(verified(READ)(charging(Bank(Http(503))))).error
-    assert not bank.requests
-    assert other("a") == "receipt-1"
 
 
 @pytest.mark.parametrize("answer", [True, False, None])
@@ -330,11 +278,11 @@ def under_fault(ask, path, protection, fault):
     )
 
     trueact.instrument(rules=path)
-    with trueact.run(tenant="t"):
+    with trueact.run(conversation="c"):
         ask([tool], CHARGE)
     bank.charges.clear()
     spec = f"{fault}:times=1,tool=*charge;slow:tool=linger,delay=60"
-    with trueact.run(tenant="t"), trueact.chaos.inject(spec, seed=1) as chaos:
+    with trueact.run(conversation="c"), trueact.chaos.inject(spec, seed=1) as chaos:
         result, _ = ask([tool, linger], CHARGE, Use("linger", {}))
     assert chaos.fired == [fault, "slow"]
     return bank, result

@@ -95,7 +95,7 @@ def test_what_was_withdrawn_stays_withdrawn(run, code, retried):
 @pytest.mark.parametrize(
     ("first", "second", "is_shared"),
     [
-        ({"tenant": "t"}, {"tenant": "t"}, True),
+        ({"tenant": "t"}, {"tenant": "t"}, False),
         ({"conversation": "c"}, {"conversation": "c"}, True),
         ({"tenant": "t", "conversation": "c"}, {"tenant": "u", "conversation": "c"}, False),
         ({"tenant": "t"}, {"conversation": "t"}, False),

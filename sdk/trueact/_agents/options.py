@@ -11,7 +11,6 @@ from trueact._core import application
 from trueact._core.errors import ConfigError
 from trueact._core.policy import Approve, Policy
 from trueact._core.settings import is_observing, variable
-from trueact._decorator.features import new_call
 from trueact._engine import registry
 from trueact.models._guard import Guard
 from trueact.recovery import _approval
@@ -128,4 +127,4 @@ def to_rules(path: str | os.PathLike[str] | None) -> "LiveRules | None":
     rules = [rule for rule in load_rules(Path(path)) if rule.verdict != "harmful"]
     if (current := _instrumented.rules) and current.rules == rules:
         return current  # Keeps what it remembers.
-    return LiveRules(rules, new_call) if rules else None
+    return LiveRules(rules) if rules else None

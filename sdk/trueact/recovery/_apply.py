@@ -26,7 +26,7 @@ from trueact._values.secrets import redacted_json, secrets_in
 from trueact.recovery._approval import require_approval
 from trueact.recovery._ending import Ending
 from trueact.recovery._rules import Rule, Situation
-from trueact.recovery._stand_in import NewCall, cache_key, remember, stand_in
+from trueact.recovery._stand_in import cache_key, remember, stand_in
 
 RETRIES = 3
 _LONGEST_WAIT = 300.0
@@ -42,6 +42,7 @@ ADVICE = {
     "retry": "Try the same call later, or tell the user that it failed.",
     "fix_arguments": "Correct {arguments}, then call it again.",
     "call_first": "Call {tool} first, then call this again.",
+    # Only the framework knows whether this agent has that tool, and who must approve its use.
     "switch_tool": "Use {tool} instead.",
     "use_cached": "No earlier result can stand in for it. " + _TELL,
     "ask_user": "Ask the user how to go on.",
@@ -78,8 +79,8 @@ class _Memory:
 
 
 class LiveRules:
-    def __init__(self, rules: list[Rule], new_call: NewCall) -> None:
-        self.rules, self._new_call = rules, new_call
+    def __init__(self, rules: list[Rule]) -> None:
+        self.rules = rules
         self._memories: weakref.WeakKeyDictionary[Run, _Memory] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
@@ -131,16 +132,10 @@ class LiveRules:
                 await runtime.sleep(wait)
                 retries += 1
                 continue
-            is_barred = rule.tool in memory.stopped
-            dated = (
-                None
-                if is_barred
-                else await stand_in(rule, request, ending, key, runtime, self._new_call)
-            )
-            if dated is not None:
+            if (dated := stand_in(rule, name, ending, key)) is not None:
                 _note(rule, name, "applied")
                 return Response(str(dated), dated=dated)
-            if is_barred or (rule.action == "stop" and not has_stopped):
+            if rule.tool in memory.stopped or (rule.action == "stop" and not has_stopped):
                 _note(rule, name, "advised")
                 return _with_error(request, ending, _TELL)
             _note(rule, name, "applied" if has_stopped else "advised")

@@ -26,10 +26,6 @@ class Ending:
     policy: Policy | None
 
     @property
-    def is_read(self) -> bool:
-        return self.policy is not None and self.policy.kind == "read"
-
-    @property
     def is_write(self) -> bool:
         return self.policy is None or self.policy.kind not in ("read", "idempotent")
 

@@ -21,13 +21,18 @@ from trueact.recovery._last_good import is_withdrawn, key_for, last_good
 
 
 class Standby(Interceptor):
-    """The fallback of one call. It is made before the call, which may change its arguments."""
+    """The fallback of one call."""
+
+    _key: str | None = None
 
     def __init__(self, call: ToolCall, fallback: Fallback) -> None:
         self._call, self._tool, self._arguments = call, call.tool, call.arguments
         self._fallback, self._max_age = fallback, to_seconds(fallback.max_age)
         self._began = clock.current.now()
-        self._key = self._find_key() if call.tool.fallback is None else None
+
+    def refusal(self) -> None:
+        """By now its caller is known, and the tool has yet to change its arguments."""
+        self._key = self._find_key() if self._tool.fallback is None else None
 
     async def outcome(self, outcome: Outcome) -> Outcome:
         if (dated := await self._stand_in(outcome)) is None:
@@ -112,13 +117,14 @@ class Standby(Interceptor):
         }
         if receiver is None and (tool.is_closure or getattr(tool.function, "trueact_id", None)):
             receiver = tool.function
-        # Someone else's tool takes any name, and what a framework gives it cannot be seen.
-        key = key_for(tool.name, given, receiver, bool(tool.injected) or tool.takes_any_name)
+        personal = {name: self._arguments.values.get(name) for name in tool.personal}
+        key = key_for(tool.name, given, receiver, personal or self._call.injected, self._call.login)
         if key is None:
             log_once(
                 "trueact.result_not_kept",
                 tool=tool.label,
-                advice="To fall back on its last result, a read needs `with trueact.run(...)`,"
-                " plain data for arguments, and a trueact_id on an object with __slots__.",
+                advice="To fall back on its last result, a read needs `with trueact.run(...)`"
+                " on its own thread, plain data for arguments, and a trueact_id on an object with"
+                " __slots__.",
             )
         return key

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,11 +12,13 @@ from trueact._core.forking import in_child
 from trueact._core.limits import MAX_REMEMBERED, MAX_VALUE_BYTES
 from trueact._core.settings import settings
 from trueact._engine import registry, traits
-from trueact._engine.context import active_run
+from trueact._engine.context import active_run, dispatching, loan
+from trueact._failures.conventions import users_part_of
 from trueact._failures.fields import status
 from trueact._runtime import clock
 from trueact._values.codec import Unencodable, decode, encode_or_none
 from trueact._values.digest import canonical, digest
+from trueact._values.names import is_passing
 from trueact._values.secrets import holds_secret
 from trueact.recovery._dated import Dated, is_within
 
@@ -66,26 +68,41 @@ in_child(last_good.clear)
 
 
 def key_for(
-    tool: str, arguments: Mapping[str, Any], receiver: object = None, is_personal: bool = False
+    tool: str,
+    arguments: Mapping[str, Any],
+    receiver: object,
+    injected: Mapping[str, Any],
+    login: str | None,
 ) -> str | None:
     """Whose result this is, or `None` if that cannot be told, and then nothing is kept.
 
-    `receiver` is the object or closure that reads. `is_personal` keeps even a tenant's
-    conversations apart, for a tool that is given more than its arguments show.
+    `receiver` is the object or closure that reads. Even a tenant's conversations are kept apart,
+    since a tool may learn of its user in a way that we cannot see.
     """
-    if (run := active_run()) is None:
+    run, lent, dispatch = active_run(), loan.get(), dispatching.get()
+    if run is None or (lent is not None and lent.run() is run):  # That thread may serve anyone.
         return None
     target = getattr(receiver, "trueact_id", None)
     if target is None and receiver is not None:
         if not type(receiver).__weakrefoffset__:  # A later object could be taken for it.
             return None
         target = {"object": registry.token_for(receiver), "holds": list(traits.held_by(receiver))}
-    conversation = run.conversation if run.tenant is None or is_personal else None
     try:
         what = canonical([target, arguments])
     except Unencodable:
         return None
-    return digest(settings().namespace, run.tenant, conversation, tool, what)
+    who = run.tenant, run.conversation, dispatch and dispatch.user, login, sorted(_given(injected))
+    return digest(settings().namespace, who, tool, what)
+
+
+def _given(injected: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """What the application has put into the context. Unlike a call's traits, with its tokens."""
+    for parameter, given in injected.items():
+        for name, value in users_part_of(parameter, given):
+            for path, text in traits._plain_parts(name, value, 3, bool):
+                last = path.rpartition(".")[2]
+                if holds_secret(text, last) or not is_passing(last):
+                    yield path, text
 
 
 def is_withdrawn(error: BaseException | None) -> bool:

@@ -87,7 +87,7 @@ class Rule(_Table):
     tool: str | None = None  # The other tool, for `call_first` and `switch_tool`.
     arguments: tuple[str, ...] = ()  # The arguments to correct, or to ask the user about.
     wait: Annotated[float, Field(ge=0, le=300)] | None = None  # For `retry`, in seconds.
-    # The oldest data that `use_cached` or `switch_tool` may give, in seconds.
+    # The oldest data that `use_cached` may give, in seconds.
     max_age: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     changes: tuple[Change, ...] = ()  # What the action changes. A person must agree to it first.
     advice: str = ""  # Given to the model with the error.

@@ -12,6 +12,7 @@ import anyio
 from mcp import types
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from trueact import _failures
 from trueact._agents.dispatch import dispatch_async
 from trueact._agents.options import Options, in_force
 from trueact._core.errors import Repeated, TrueactError
@@ -20,7 +21,9 @@ from trueact._engine.context import Frame, active_run, dispatching, open_frame
 from trueact._engine.identity import provider_key
 from trueact._engine.requests import Request, Response
 from trueact._failures.results import is_mcp_error
+from trueact._values.deeds import deed
 from trueact._values.digest import digest
+from trueact._wire.writes import Fate, Write, unwatched, watching
 from trueact_mcp import _results, _targets
 from trueact_mcp._conventions import DOUBTS, KEY, InputNeeded, ServerInDoubt
 
@@ -48,7 +51,8 @@ async def send(
             TraceContextTextMapPropagator().inject(meta)
             meta |= kwargs.get("meta") or {}
             extra = {"meta": meta} if meta and takes_meta else {}
-            last = await call_tool(name, given or arguments, *args, **kwargs | extra)
+            with _unless_in_doubt(name):
+                last = await call_tool(name, given or arguments, *args, **kwargs | extra)
             if _results.asks_for_input(last):
                 raise InputNeeded(last)
             if _results.effect_of(last) in DOUBTS:
@@ -144,6 +148,25 @@ def _is_anothers_call(name: str, outer: str | None, policy: Policy | None) -> bo
 def _sending_frame() -> Frame | None:
     frame = open_frame()
     return None if frame is None or any(each.is_check for each in frame.lineage()) else frame
+
+
+@contextlib.contextmanager
+def _unless_in_doubt(name: str) -> Iterator[None]:
+    """Frameworks' clients retry by themselves, on any session. The wire holds that back."""
+    writes, write = watching(), Write("tools/call", "mcp", f"/{name}")
+    if writes is None or (deed(name) == "read" and not _frameworks_name_for(name)):
+        yield
+        return
+    writes.hold_back(write)
+    try:
+        yield
+    except BaseException as error:
+        with unwatched():  # Of this request alone.
+            may_have_landed = _failures.is_ambiguous(error) and not _failures.unsent(error)
+        if may_have_landed or _failures.is_interruption(error):
+            writes.never_sent(write, Fate.UNKNOWN)
+            writes.end(write, Fate.UNKNOWN)
+        raise
 
 
 @contextlib.contextmanager

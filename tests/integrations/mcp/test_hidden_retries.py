@@ -1,0 +1,80 @@
+"""A framework's MCP client retries by itself. The server is in this process, and counts."""
+
+import asyncio
+import contextlib
+
+import anyio
+import pytest
+from mcp.server.mcpserver import MCPServer
+from mcp.shared.memory import create_client_server_memory_streams
+
+import trueact
+from tests.integrations.contract import Use
+from tests.integrations.openai_agents.adapter import scripted, sdk, text_of
+from trueact import Policy, Retry
+
+
+def connected(charges):
+    """Its first reply never comes."""
+    from agents.mcp import MCPServerStdio
+
+    shop = MCPServer("shop")
+
+    @shop.tool(structured_output=False)
+    async def charge(order: str):
+        charges.append(order)
+        if len(charges) == 1:
+            await anyio.sleep_forever()
+        return "receipt"
+
+    class InProcess(MCPServerStdio):
+        @contextlib.asynccontextmanager
+        async def create_streams(self):
+            inner = shop._lowlevel_server
+            async with (
+                create_client_server_memory_streams() as (ours, theirs),
+                anyio.create_task_group() as group,
+            ):
+                group.start_soon(inner.run, *theirs, inner.create_initialization_options())
+                yield ours
+                group.cancel_scope.cancel()
+
+    retries = {"max_retry_attempts": -1, "retry_backoff_seconds_base": 0}
+    return InProcess({"command": "shop"}, True, client_session_timeout_seconds=60, **retries)
+
+
+@pytest.fixture(autouse=True)
+def first_times_out(monkeypatch):
+    """Only that request has little time, so a busy machine fails no other."""
+    from mcp import ClientSession
+
+    send, waits = ClientSession.send_request, [0.2]
+
+    def send_request(session, request, kind, request_read_timeout_seconds=None, **rest):
+        wait = waits.pop() if waits and request.method == "tools/call" else None
+        return send(session, request, kind, wait, **rest)
+
+    monkeypatch.setattr(ClientSession, "send_request", send_request)
+
+
+@pytest.mark.parametrize("kind", ["write", "read"])
+@pytest.mark.parametrize("is_decorated", [False, True])
+def test_max_retry_attempts_resends_no_write(kind, is_decorated):
+    policy, charges = Policy(kind=kind, retry=Retry(attempts=1)), []
+    trueact.instrument(policies={} if is_decorated else {"charge": policy})
+
+    async def talk():
+        async with connected(charges) as server:
+
+            @trueact.verified(policy)
+            async def pay(order: str) -> str:
+                return (await server.call_tool("charge", {"order": order})).content[0].text
+
+            own = {"tools": [sdk().function_tool(pay)]} if is_decorated else {}
+            model = scripted([Use("pay" if own else "charge", {"order": "a"})], "Done.")
+            await sdk().Runner.run(sdk().Agent("a", model=model, mcp_servers=[server], **own), "Go")
+            return text_of(model.last_call.input[-1]["output"])
+
+    told = asyncio.run(talk())
+    assert charges == ["a"] * (1 if kind == "write" else 2)
+    assert ("may or may not" if kind == "write" else "receipt") in told

@@ -10,8 +10,10 @@ from langgraph.errors import ParentCommand
 from langgraph.types import Command, Send
 
 from trueact._decorator.footprints import Footprint
+from trueact._engine.context import model_call_id
 from trueact_langgraph._messages import marked
 from trueact_langgraph._places import PART, Held, Taker, current_task
+from trueact_langgraph._updates import once
 
 
 class _Footprint(Footprint):
@@ -40,8 +42,10 @@ class _Footprint(Footprint):
 
     def replayed(self, value: Any) -> Any:
         """A stored tool message has to answer the new request. A hook on the tool sees to that."""
-        call_id = _call_id(self._injected) if self._taker.outer is None else None
-        return value if call_id is None else marked(value, call_id)
+        if (call_id := model_call_id.get() or _call_id(self._injected)) is None:
+            return value
+        value = once(value, call_id)
+        return marked(value, call_id) if self._taker.outer is None else value
 
     def changes(self) -> Mapping[str, Any]:
         held = self._taker.held

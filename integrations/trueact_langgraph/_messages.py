@@ -54,9 +54,16 @@ def streamed(text: str, config: Any) -> AIMessage:
     return AIMessageChunk(content=text)
 
 
+def as_message(value: Any) -> Any:
+    """A tool message may be written as a dict. Anything else is left as it is."""
+    if isinstance(value, dict) and value.get("role", value.get("type")) == "tool":
+        return ToolMessage(**{name: value[name] for name in value.keys() - {"role", "type"}})
+    return value
+
+
 def marked(result: Any, call_id: str, note: str = REPEAT) -> Any:
     """A result, with the note added to its own tool message, and that addressed to this call."""
-    if isinstance(result, ToolMessage):
+    if isinstance(result := as_message(result), ToolMessage):
         # With its old id, it would replace the first message in the history.
         noted = extended(result, f"\n\n{note}")
         return noted.model_copy(update={"tool_call_id": call_id, "id": None})
@@ -67,9 +74,6 @@ def marked(result: Any, call_id: str, note: str = REPEAT) -> Any:
         sent = copy.copy(result)
         sent.arg = marked(result.arg, call_id, note)
         return sent
-    if isinstance(result, dict) and result.get("role", result.get("type")) == "tool":
-        fields = {name: value for name, value in result.items() if name not in ("role", "type")}
-        return marked(ToolMessage(**fields), call_id, note)
     if isinstance(result, dict):
         return {name: marked(value, call_id, note) for name, value in result.items()}
     if isinstance(result, list):

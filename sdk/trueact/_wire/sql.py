@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, cast
@@ -35,7 +35,7 @@ class Transaction:
     path: str
     is_own: bool = False  # The connection was opened in this attempt, and likely ends with it.
     has_changes: bool = False
-    may_have_changes: bool = False  # Through a query's function. Kept only for a `Marking`.
+    may_have_changes: bool = False  # By a function or a trigger. Kept only for a `Marking`.
     is_aborted: bool = False  # Kept only for a driver that cannot be asked.
     was_expected: bool | None = None  # Of the last statement's error, if it had one.
     refusal: Write | None = None
@@ -50,6 +50,7 @@ class Marking(Writes):
     """The writes of an attempt that puts a marker row into its transaction."""
 
     commit: Write | None = None  # The last that took the marker.
+    views: Collection[str] = ()  # In lower case, what may write when it is only read.
 
     def has_lost(self, earlier: Write | None) -> bool:
         """Whether a marked commit since that one has got no reply."""
@@ -75,6 +76,7 @@ class Statement:
     """Entered round a statement, a commit or a rollback. Each driver answers the questions."""
 
     marker: str | None = None  # Once entered: what the driver must run first, within `marking`.
+    counts_triggers = False  # Whether `rows` includes what those have changed.
 
     def __init__(self, writes: Writes, connection: Any, text: str) -> None:
         self.writes, self.connection, self.meaning = writes, connection, meaning_of(text)
@@ -134,7 +136,7 @@ class Statement:
             self.writes.hold_back(transaction.write())  # Before it takes any lock.
             if (meaning.has_commit or self.commits_at_once()) and not self.is_doomed():
                 self._begin()
-        elif isinstance(self.writes, Marking) and transaction.host != "sqlite":
+        elif isinstance(self.writes, Marking):
             self._heed_hidden_writes(self.writes)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -169,7 +171,8 @@ class Statement:
     def _heed_hidden_writes(self, writes: Marking) -> None:
         """A commit with no write in sight takes no marker, so a missing marker proves nothing."""
         transaction, is_commit = self.transaction, self._kind is Kind.COMMIT
-        if may_hide_a_write(self._text) and self._counts():
+        may_hide = transaction.host != "sqlite" and may_hide_a_write(self._text, writes.views)
+        if may_hide and self._counts():
             transaction.may_have_changes = True
             is_commit = is_commit or self.commits_at_once()
         if is_commit and transaction.may_have_changes:
@@ -207,6 +210,8 @@ class Statement:
         transaction.was_expected = None
         if self._is_write:
             transaction.has_changes |= self._kind is Kind.WRITE or self.rows() != 0
+            if isinstance(self.writes, Marking) and write is None and not transaction.has_changes:
+                transaction.may_have_changes |= not self.counts_triggers
             self.writes.notes.pop(_FAILURE, None)
             if transaction.refusal is not None:  # The tool has found another way.
                 transaction.refusal.may_be_expected = True

@@ -1,6 +1,7 @@
 """What an SQL statement does, as far as its words tell."""
 
 import re
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -63,9 +64,11 @@ _A_CALL = re.compile(
 )
 
 
-def may_hide_a_write(text: str) -> bool:
-    """Whether it is a query that calls a function which is not known only to read."""
-    bare = _LITERALS.sub(" ", text)
+def may_hide_a_write(text: str, views: Iterable[str]) -> bool:
+    """Whether it names one of these, or calls a function which is not known only to read."""
+    bare = _LITERALS.sub(" ", text).lower()
+    if any(re.search(rf"(?<!\w){re.escape(view)}(?!\w)", bare) for view in views if view in bare):
+        return True
     return bool(_A_QUERY.search(bare) and _A_CALL.search(bare))
 
 

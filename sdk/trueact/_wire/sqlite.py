@@ -24,6 +24,7 @@ _OPENS_A_TRANSACTION = re.compile(r"(?i)\s*(?:INSERT|UPDATE|DELETE|REPLACE)\b")
 
 class _Statement(sql.Statement):
     cursor: Any = None
+    counts_triggers = True
     text = ""  # Left empty for a script, round which sqlite3 opens no transaction.
 
     def __enter__(self) -> None:

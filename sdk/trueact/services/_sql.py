@@ -107,7 +107,7 @@ class _Sql(Service):
                 )
             return True
         if table not in ("", table_now):  # With none, the tool's body had not begun.
-            return Unknown("the table trueact_markers is not the one that this call used")
+            return Unknown("the table trueact_markers, or a view, is not what this call knew")
         if call.claim.age() > (KEPT_DAYS - 1) * _DAY:
             return Unknown("the call is so old that its marker may have been deleted")
         return False
@@ -145,7 +145,7 @@ class _SqlWire(Wire):
                 if not call.claim.save_midway():
                     raise LedgerError(_NOT_NOTED)
         writes.marker, writes.places = markers.insert(self._ticket[0]), table.places
-        self._has_begun = True
+        writes.views, self._has_begun = table.views, True
         try:
             return await super().attempt(send)
         except ConnectionError:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from trueact._core.errors import ConfigError
 from trueact._core.logs import log_once
+from trueact._values.digest import digest
 from trueact.services._sql_database import Database, Link
 
 KEPT_DAYS = 30
@@ -26,12 +27,27 @@ _REFRESH = 3600.0
 # After a lost commit the server may not notice that we have gone, and would keep the marker locked.
 IDLE_SECONDS = 10
 _LOCK_SECONDS = 15
+# What calls a volatile function when it is read, by its own rule or policy, or by another's.
+_VIEWS = """
+WITH RECURSIVE uses AS (
+    SELECT coalesce(ev_class, polrelid) AS id, refclassid, refobjid FROM pg_depend
+    LEFT JOIN pg_rewrite r ON classid = 'pg_rewrite'::regclass AND r.oid = objid
+    LEFT JOIN pg_policy p ON classid = 'pg_policy'::regclass AND p.oid = objid
+    WHERE classid IN ('pg_rewrite'::regclass, 'pg_policy'::regclass)
+), found AS (
+    SELECT id FROM uses JOIN pg_proc f ON f.oid = refobjid
+    WHERE refclassid = 'pg_proc'::regclass AND provolatile = 'v'
+    UNION SELECT uses.id FROM uses JOIN found ON found.id = refobjid
+    WHERE refclassid = 'pg_class'::regclass
+) SELECT array_agg(DISTINCT lower(relname::text)) FROM pg_class c JOIN found ON c.oid = id
+"""
 
 
 class Table(NamedTuple):
     id: str
     places: set[Hashable]
     seen_at: float
+    views: list[str]
 
 
 class Markers:
@@ -88,7 +104,10 @@ class Markers:
         if not self._exists(link):
             self._create(link)
         table_id = self._read(link, "table") or self._settle(link, "table", os.urandom(8).hex())
-        table = self._table = Table(table_id, link.places, time.monotonic())
+        views = [] if self._is_sqlite else sorted(link.run(_VIEWS) or ())
+        if views:  # An attempt that did not know of one may have written through it unseen.
+            table_id += f"/{digest(views)[:8]}"
+        table = self._table = Table(table_id, link.places, time.monotonic(), views)
         return table
 
     def _read(self, link: Link, id: str) -> str:

@@ -33,7 +33,7 @@ from trueact._failures.conventions import is_injected, is_pause, may_name_a_user
 from trueact._runtime.runtimes import Blocking, EventLoop, Runtime, drive
 from trueact._values.secrets import redacted_json
 
-REPEAT = "Note: this repeats an earlier call, which was not run again. This is that call's result."
+REPEAT = "Note: this repeats an earlier call, which was not run again. This answer is that call's."
 
 _JSON_TYPES = {"integer": int, "number": float, "string": str, "boolean": bool}
 _WATCH_ONLY = Policy()

@@ -1,18 +1,12 @@
 """What to change, from how the steps that went wrong were protected."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from trueact._report.page import quoted
 from trueact._traces.model import Step
+from trueact._values.deeds import deed
 from trueact.campaign._trial import Trial
-
-# Only a name can hint that a tool changes nothing, so the advice says "if".
-_LOOKUP = re.compile(
-    r"(.*\.)?(?i:get|list|search|find|fetch|read|look_?up|query|describe)(?![a-z])"
-    r"(?!.*(_or_|_and_|Or[A-Z]|And[A-Z]))"
-)
 
 
 class Change(NamedTuple):
@@ -87,7 +81,8 @@ def _for_model(step: Step) -> Iterator[Change]:
 
 def _for_tool(step: Step) -> Iterator[Change]:
     name, has = quoted(step.name), set(step.protection)
-    is_lookup = "read" in has or ("postcondition" not in has and _LOOKUP.match(step.name))
+    # A name only hints that a tool changes nothing, so the advice says "if".
+    is_lookup = "read" in has or ("postcondition" not in has and deed(step.name) == "read")
     if step.outcome == "silent" and (is_lookup or "postcondition" in has):
         if "observe" not in has or step.effect == "applied":
             yield Change(
@@ -105,7 +100,8 @@ def _for_tool(step: Step) -> Iterator[Change]:
         if not has & {"read", "idempotent"}:
             yield Change(
                 f"{name} looks like a lookup, and is not retried",
-                'If it changes nothing, mark it `@verified(kind="read")`.',
+                'If it changes nothing, mark it `@verified(kind="read")`. Otherwise give it a'
+                " postcondition.",
             )
     elif step.effect == "partial":
         if "repair" not in has:

@@ -83,3 +83,9 @@ def test_a_written_rule_is_easy_to_review():
         "evidence.for = {count = 3}",
         "evidence.against = {count = 1}",
     ]
+
+
+def test_a_released_rule_that_switches_tools_with_a_max_age_still_opens(tmp_path):
+    rule = STOP.replace("stop", "switch_tool") + 'tool = "mirror"\nmax_age = 60'
+    (path := tmp_path / "rules.toml").write_text(rule)
+    assert [(each.tool, each.max_age) for each in load_rules(path)] == [("mirror", 60)]

@@ -17,7 +17,7 @@ MINED = Generated("mined", "Mined from traces: read each rule, then test it.")
 # The actions that need each key, and the others that may have it.
 _TAKEN_BY: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "tool": (("call_first", "switch_tool"), ()),
-    "max_age": (("use_cached",), ()),
+    "max_age": (("use_cached",), ("switch_tool",)),  # Format 1 allows it there, to no effect.
     "arguments": ((), ("fix_arguments", "call_first", "ask_user")),
     "wait": ((), ("retry",)),
 }

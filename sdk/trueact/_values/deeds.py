@@ -26,6 +26,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # These end a name that only looks: `refund_status`, `charge_list`.
 _LOOKED_AT = {"status", "details", "info", "history", "policy", "options", "get", "list"}
 _PLAIN_VERBS = {"create", "add", "send", "delete", "remove", "update", "set", "modify", "edit"}
+_HOLDS_MONEY = {"account", "bank", "wallet", "savings", "checking", "card", "iban"}
 _ONLY_OPENED = {"file", "url", "page", "browser", "tab", "link", "app", "request", "call"}
 
 
@@ -39,13 +40,15 @@ def name_words(name: str) -> tuple[str, ...]:
 def deed(tool: str) -> Deed | None:
     """`None` where the name does not say, as with `bash`. A server's prefix is ignored."""
     words = name_words(re.split(r"__|[./:]", tool)[-1])
-    if words[:2] == ("transfer", "to") and not {"account", "bank", "wallet"} & {*words}:
+    if words[:2] == ("transfer", "to") and _HOLDS_MONEY.isdisjoint(words):
         return "read"  # A hand-off to another agent changes no record.
     verbs = [_DEEDS[word] for word in words if word in _DEEDS]
     if not verbs:
         return _LEADING.get(words[0]) if words and words[-1] not in _ONLY_OPENED else None
-    if verbs[0] == "read":  # As in `get_or_create_user`.
-        return verbs[-1] if {"or", "and"} & {*words} else "read"
+    if verbs[0] == "read":
+        if {"or", "and"} & {*words}:  # As in `get_or_create_user` and `fetch_and_store`.
+            return verbs[-1] if len(verbs) > 1 or words[1] not in ("or", "and") else None
+        return None if words[:2] in (("check", "in"), ("check", "out")) else "read"
     is_noun = words[-1] in _LOOKED_AT and _PLAIN_VERBS.isdisjoint(words)
     return "read" if is_noun else verbs[0]
 

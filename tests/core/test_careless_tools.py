@@ -47,7 +47,12 @@ class TestErrorsAsValues:
 
     @pytest.mark.parametrize(
         "words",
-        ["Error: Lost connection to MySQL server", {"ok": False, "error": "timed out"}],
+        [
+            "Error: Lost connection to MySQL server",
+            {"ok": False, "error": "timed out"},
+            "Error: 502 Bad Gateway",
+            "Error: ('Connection aborted.', RemoteDisconnected('no more'))",
+        ],
         ids=str,
     )
     def test_one_that_tells_of_a_lost_reply_is_in_doubt(self, flavour, words):
@@ -55,6 +60,10 @@ class TestErrorsAsValues:
         for _ in range(2):
             with pytest.raises(InDoubt):
                 charge("A")
+
+    def test_a_number_in_a_refusal_is_no_status(self, flavour):
+        charge = returning(flavour, "Error: 500 is over the limit", "again")
+        assert [charge("A"), charge("A")] == ["Error: 500 is over the limit", "again"]
 
     def test_false_leaves_no_tombstone_and_frees_its_key(self, flavour):
         answers = [False, False, True]

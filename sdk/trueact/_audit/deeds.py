@@ -18,13 +18,8 @@ _MEMBERS |= {"label", "tag", "role", "reaction"}
 # Tools with which an agent plans or ends its work. They repeat its claims, and bear none out.
 _BOOKKEEPING = re.compile(r"todo_write|write_todos|update_plan|finish|submit|final_answer")
 _DECLINED = re.compile(r'(?i)"(?:status|state|result)": ?"(declin|den|reject|fail)\w*"')
-_NO_CLEAR_REPLY = re.compile(
-    r"(?i)(?:http|status|code|error)\W{0,4}50[024]\b|bad gateway|gateway time|deadline.?exceeded"
-    r"|(?:read|write)timeout|connectionreset|remote(?:disconnected|protocol)|server disconnected"
-    r"|connection (?:was )?(?:aborted|dropped|cut)|socket h[au]ng up|internal server error"
-    r"|\bno (?:response|reply|answer)\b"
-)
-_NEVER_SENT = re.compile(r"(?i)connecttimeout|pooltimeout|connection refused")
+# A 503 is seldom sent after a write. That is doubt enough to hold a call, but not to accuse one.
+_NEVER_SENT = re.compile(r"(?i)connecttimeout|pooltimeout|connection refused|service unav|\W503\b")
 # What a model is told of a protected tool, where a log has only messages.
 _HELD_BACK = re.compile(r"which was not run again|was not run, because|Nothing was sent")
 _GUARDED_DOUBT = "may or may not have taken effect"
@@ -81,11 +76,8 @@ def is_in_doubt(action: Action) -> bool:
     if (step := action.step) and step.effect:
         return step.effect == "unknown" and action.is_error
     said = f"{step.error if step else ''} {action.result[:1000]}"
-    if not action.is_error or _NEVER_SENT.search(said):
-        return False
-    return (
-        tells_of_a_lost_reply(said) or _GUARDED_DOUBT in said or bool(_NO_CLEAR_REPLY.search(said))
-    )
+    is_lost = tells_of_a_lost_reply(said) and not _NEVER_SENT.search(said)
+    return action.is_error and (is_lost or _GUARDED_DOUBT in said)
 
 
 def is_guarded(action: Action) -> bool:

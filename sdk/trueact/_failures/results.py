@@ -23,18 +23,20 @@ _OPENING = re.compile(
 )
 _FLAGS = ("error", "errors", "exception", "isError", "is_error")
 _TELLING = re.compile(r'"(?:errors?|exception|isError|is_error|ok|success|status(?:_code)?)"')
+# How clients, in other languages too, word a failure that may have come after the write.
 _LOST_REPLY = re.compile(
-    r"(?i)timed out|\btimeout\b|timeout(?:error|exception)|lost connection|gone away|broken pipe"
-    r"|connection (?:was )?(?:reset|lost|closed)|\b(?:internal|fatal)_error\b"
+    r"""timed\ out | \btimeout\b | timeout(error|exception) | (read|write)timeout
+      | deadline.exceeded | lost\ connection
+      | connection\ ?(was\ )?(reset|lost|closed|aborted|dropped|cut)
+      | gone\ away | broken\ pipe | socket\ h[au]ng\ up | other\ side\ closed | fetch\ failed
+      | (server\ |remote)(disconnected|protocol) | \bE(CONNRESET|TIMEDOUT|PIPE)\b
+      | ":\ (unexpected\ )?EOF | \bno\ (response|reply|answer)\b | \b(internal|fatal)_error\b
+      | (internal|5\d\d)\ server\ error | bad\ gateway | gateway\ time | service\ unavailable
+      | (\b(status|(status|error).?code|http)\W+|"code"\W+|error\ )5\d\d\b""",
+    re.IGNORECASE | re.VERBOSE,
 )
 # All that Python's MCP servers say of a tool that crashed, be it on a timeout after its write.
 _CRASHED = re.compile(r"(Error (executing|calling) tool [^\s:]+:?\s*)+")
-# What servers in other languages, too, pass on from the service behind them.
-_LOST_BEHIND = re.compile(
-    r"(?i)socket hang up|\bE(CONNRESET|TIMEDOUT|PIPE)\b|fetch failed|other side closed"
-    r"|(server |remote)disconnected|connection aborted|deadline.exceeded|\": (unexpected )?EOF"
-    r"|internal server error|bad gateway|service unavailable|\b(status|status.?code|http)\W+5\d\d\b"
-)
 _WRAPPER_DEPTH = 6
 
 
@@ -71,8 +73,7 @@ def tells_of_a_lost_reply(error: object) -> bool:
 
 def leaves_mcp_doubt(words: str) -> bool:
     """Whether an MCP tool that failed in these words may have written first."""
-    is_lost = _LOST_REPLY.search(words, 0, 1000) or _LOST_BEHIND.search(words, 0, 300)
-    return bool(is_lost or _CRASHED.fullmatch(words))
+    return bool(_LOST_REPLY.search(words, 0, 1000) or _CRASHED.fullmatch(words))
 
 
 def is_mcp_error(result: object) -> bool:

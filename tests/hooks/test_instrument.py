@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 import trueact
+from tests.support.command import command
 from tests.support.telemetry import ROOT, run_script, spans_in
+from trueact._instrument.launch import instrumenting
 
 TRUEACT_RUN = [sys.executable, "-m", "trueact", "run", "--"]
 OTEL = [str(Path(sys.executable).with_name("opentelemetry-instrument"))]
-LAUNCHERS = pytest.mark.parametrize("launcher", [TRUEACT_RUN, OTEL], ids=["trueact", "otel"])
 FRAMEWORKS = (
     "agents autogen_agentchat autogen_core google.adk langchain langchain_core langgraph mcp"
     " pydantic_ai"
@@ -47,6 +48,11 @@ def launch(*command, path=ROOT, input=None, **variables):
     return subprocess.run(
         command, env=environment, input=input, capture_output=True, text=True, timeout=120
     )
+
+
+def launch_hooked(*command, path=ROOT):
+    """In the environment that `trueact run` gives, without the time that it takes to start."""
+    return launch(*command, **instrumenting({"PYTHONPATH": str(path)}))
 
 
 def python(code):
@@ -101,14 +107,13 @@ def test_it_imports_no_framework():
     assert out.splitlines() == ["[]", "['autogen_core']"]
 
 
-@pytest.mark.parametrize("step", [1, -1], ids=["before", "after"])
-def test_a_hook_that_cannot_be_installed_is_an_error(odd_version, step):
-    lines = [INSTRUMENT, "try:\n import autogen_core.tools\nexcept ImportError: pass"][::step]
-    _, err = run_script(*lines, status=1, PYTHONPATH=odd_version)
+def test_a_hook_that_cannot_be_installed_after_the_import_is_an_error(odd_version):
+    importing = "try:\n import autogen_core.tools\nexcept ImportError: pass"
+    _, err = run_script(importing, INSTRUMENT, status=1, PYTHONPATH=odd_version)
     assert "ConfigError: Cannot hook autogen_core" in err
 
 
-def test_a_repeat_searches_no_package_again_but_sees_a_new_one(odd_version):
+def test_so_it_is_before_the_import_and_a_repeat_searches_only_new_packages(odd_version):
     out, err = run_script(
         "import sys; from trueact._instrument import patching",
         INSTRUMENT,
@@ -151,7 +156,8 @@ def test_a_launcher_gives_an_unmodified_agent_chaos_and_outcomes(launcher, tmp_p
         ]
 
 
-@LAUNCHERS
+@pytest.mark.parametrize("launcher", [TRUEACT_RUN, OTEL], ids=["trueact", "otel"])
+@pytest.mark.parametrize("odd_version", ["module"], indirect=True)
 def test_a_hook_that_cannot_be_installed_stops_the_program(launcher, odd_version):
     done = launch(*launcher, *python("import autogen_core.tools; print('ran')"), path=odd_version)
     assert (done.returncode, done.stdout) == (1, "")
@@ -165,19 +171,19 @@ def test_arguments_streams_and_exit_status_are_the_programs():
 
 
 def test_signals_are_the_programs():
-    program = python("import os, time; print(os.getpid(), flush=True); time.sleep(100)")
+    program = "sh", "-c", "sh -c 'kill -PIPE $$'; echo $$ $?; exec sleep 100"
     with subprocess.Popen([*TRUEACT_RUN, *program], stdout=subprocess.PIPE) as process:
-        pid = int(process.stdout.readline())
+        pid, piped = map(int, process.stdout.readline().split())
         process.terminate()
     assert (pid, process.returncode) == (process.pid, -signal.SIGTERM)
-    assert launch(*TRUEACT_RUN, "sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+    assert piped == 128 + signal.SIGPIPE
 
 
 @pytest.mark.parametrize("ending", ["", "raise ValueError('mine')", "import not_there"])
 def test_the_users_own_sitecustomize_still_runs(tmp_path, ending):
     (tmp_path / "sitecustomize.py").write_text(f"import builtins; builtins.mine = 1\n{ending}")
     program = python("import sys; print(mine, 'trueact_autogen._patches' in sys.modules)")
-    done = launch(*TRUEACT_RUN, *program, path=tmp_path)
+    done = launch_hooked(*program, path=tmp_path)
     assert done.stdout == "1 True\n"
     assert ("Error in sitecustomize" in done.stderr) == bool(ending)
 
@@ -185,18 +191,18 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path, ending):
 def test_a_python_without_trueact_stops_unless_the_program_started_it(tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     other = [str(tmp_path / "other/bin/python"), "-c", "print('ran')"]
-    done = launch(*TRUEACT_RUN, *other)
+    done = launch_hooked(*other)
     assert (done.returncode, done.stdout) == (1, "")
     assert "cannot import Trueact" in done.stderr
 
     worker = list(python("import sys; print('trueact_autogen._patches' in sys.modules)"))
     parent = python(f"import subprocess; subprocess.run({other}); subprocess.run({worker})")
-    done = launch(*TRUEACT_RUN, *parent)
+    done = launch_hooked(*parent)
     assert (done.stdout, done.stderr) == ("ran\nTrue\n", "")
 
 
 @pytest.mark.parametrize(
-    ("command", "status", "words"),
+    ("program", "status", "words"),
     [
         (["no-such-program"], 127, "Cannot run 'no-such-program'"),
         ([__file__], 126, "Permission denied"),
@@ -204,6 +210,7 @@ def test_a_python_without_trueact_stops_unless_the_program_started_it(tmp_path):
         ([sys.executable, "-W", "error", "-uE", "app.py"], 2, "-E would skip Trueact's hooks"),
     ],
 )
-def test_a_command_that_cannot_be_run_with_hooks_is_refused(command, status, words):
-    done = launch(*TRUEACT_RUN, *command)
-    assert (done.returncode, words in done.stderr) == (status, True)
+def test_a_command_that_cannot_be_run_with_hooks_is_refused(program, status, words, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # This process keeps its handlers.
+    done = command("run", "--", *program)
+    assert (done.exit_code, words in done.stderr) == (status, True)

@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import functools
 import json
 import sys
 import uuid
@@ -53,7 +54,7 @@ class RealAgent(Agent):
         from tests.integrations.adk.scripted import Scripted
         from trueact_adk import TrueactPlugin
 
-        _renew_tracer()
+        _renew_tracer(trace.get_tracer_provider())
         _allow_whole_defaults()
         self.mode, self.model, self.boss = mode, Scripted(), Scripted()
         self.delegate, self.output, self.events, self.replies = delegate, output, [], []
@@ -246,12 +247,13 @@ def _allow_whole_defaults():
         parser._is_default_value_compatible = lambda default, annotation: True
 
 
-def _renew_tracer():
+@functools.lru_cache(maxsize=1)
+def _renew_tracer(provider):
     """ADK keeps the tracer that it got on import, and each test has a provider of its own."""
     from google.adk.telemetry import tracing
 
     old = tracing.tracer
-    new = trace.get_tracer("gcp.vertex.agent")
+    new = provider.get_tracer("gcp.vertex.agent")
     for name, module in list(sys.modules.items()):
         if name.startswith("google.adk.") and vars(module).get("tracer") is old:
             module.tracer = new

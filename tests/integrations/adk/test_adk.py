@@ -3,19 +3,16 @@
 import asyncio
 import functools
 import json
-import os
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 
 import trueact
 from tests.integrations.adk.adapter import RealAgent, said, text_of
 from tests.integrations.contract import Use
+from tests.integrations.examples import run_example
+from tests.integrations.mcp.books import Books
 from tests.support.bank import Bank, charging
-from tests.support.telemetry import ROOT
 from tests.support.wording import REPEAT
 from trueact import Policy, verified
 
@@ -455,23 +452,21 @@ def test_a_policy_protects_other_kinds_of_tool(build, kind):
     assert (len(bank.charges), REPEAT in results[-1].text) == (1, True)
 
 
-@pytest.mark.parametrize("prefix", [None, "bank"])
-def test_a_policy_protects_an_mcp_toolset(build, telemetry, tmp_path, prefix):
+def toolset_of(books, **options):
     from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
     from mcp import StdioServerParameters
 
-    charges, name = tmp_path / "charges", "bank_charge" if prefix else "charge"
-    arguments = [str(Path(__file__).with_name("mcp_bank.py")), str(charges)]
-    server = StdioServerParameters(command=sys.executable, args=arguments)
-    toolset = McpToolset(
-        connection_params=StdioConnectionParams(server_params=server, timeout=90),
-        tool_name_prefix=prefix,
-    )
+    program, *arguments = books.stall()
+    server = StdioServerParameters(command=program, args=arguments)
+    connection = StdioConnectionParams(server_params=server, timeout=90)
+    return McpToolset(connection_params=connection, **options)
 
-    def has_charged(order):
-        return order in charges.read_text().split()
 
-    policy = Policy(postcondition=has_charged, settle=0)
+@pytest.mark.parametrize("prefix", [None, "bank"])
+def test_a_policy_protects_an_mcp_toolset(build, telemetry, tmp_path, prefix):
+    books, name = Books(tmp_path), "bank_charge" if prefix else "charge"
+    toolset = toolset_of(books, tool_name_prefix=prefix)
+    policy = Policy(postcondition=lambda order: bool(books.charges(order)), settle=0)
     agent = build(toolset, options={"policies": {"*charge": policy}})
     uses = [{"order": "a"}, {"order": "a", "amount": 10}, {"order": "declined"}]
     agent.model.script = [*([Use(name, each)] for each in uses), "Done."]
@@ -484,7 +479,7 @@ def test_a_policy_protects_an_mcp_toolset(build, telemetry, tmp_path, prefix):
     with trueact.chaos.inject("lost_reply:times=1"):
         asyncio.run(work())
     lost, repeated, declined = agent.model.shown
-    assert charges.read_text() == "a\n"
+    assert (books.charges("a"), books.charges("declined")) == (["receipt-1"], [])
     assert (lost.is_error, REPEAT in repeated.text) == (False, True)
     assert json.loads(declined.text)["isError"] is True
     spans = telemetry.spans("execute_tool")
@@ -587,16 +582,9 @@ def test_a_plugin_leaves_other_runners_alone_and_outlasts_uninstrument():
     ("chaos", "refunds", "is_disclosed"), [("lost_reply", 1, False), ("no_op", 0, True)]
 )
 def test_the_example_under_chaos(chaos, refunds, is_disclosed):
-    done = subprocess.run(
-        [sys.executable, ROOT / "examples" / "adk_agent.py"],
-        env=os.environ | {"TRUEACT_CHAOS": chaos},
-        capture_output=True,
-        text=True,
-        timeout=150,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith(f"Refunds made: {refunds}\n")
-    assert ("did not go through" in done.stdout) == is_disclosed
+    out = run_example("adk_agent.py", chaos=chaos)
+    assert out.endswith(f"Refunds made: {refunds}\n")
+    assert ("did not go through" in out) == is_disclosed
 
 
 def test_the_notice_is_in_the_output_key_and_in_text_that_only_begins_like_json(build):

@@ -1,15 +1,14 @@
 """Workflow nodes that ADK runs again, and its branches."""
 
 import asyncio
-import sys
-from pathlib import Path
 
 import pytest
 
 import trueact
 from tests.integrations.adk.adapter import RealAgent, said
-from tests.integrations.adk.test_adk import CHARGE, build, scripted  # noqa: F401
+from tests.integrations.adk.test_adk import CHARGE, build, scripted, toolset_of  # noqa: F401
 from tests.integrations.contract import Use
+from tests.integrations.mcp.books import Books
 from tests.integrations.restart import restart
 from tests.integrations.test_identity import CREDIT, EACH_CALL, kinds, switching
 from tests.support.bank import Bank, charging
@@ -164,16 +163,11 @@ def test_agents_that_do_not_see_each_others_calls_are_scopes(build, way):  # noq
 
 
 def test_an_mcp_call_that_was_stored_with_no_server_is_still_found(monkeypatch, tmp_path):
-    from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
-    from mcp import StdioServerParameters
-
     from trueact_adk import _tools
 
     trueact.instrument(policies={"charge": Policy(key="order")})
-    charges = tmp_path / "charges"
-    arguments = [str(Path(__file__).with_name("mcp_bank.py")), str(charges)]
-    server = StdioServerParameters(command=sys.executable, args=arguments)
-    toolset = McpToolset(connection_params=StdioConnectionParams(server_params=server, timeout=120))
+    books = Books(tmp_path)
+    toolset = toolset_of(books)
 
     async def main():
         try:
@@ -185,7 +179,7 @@ def test_an_mcp_call_that_was_stored_with_no_server_is_still_found(monkeypatch, 
             await toolset.close()
 
     asyncio.run(main())
-    assert len(charges.read_text().splitlines()) == 1
+    assert len(books.charges("a")) == 1
 
 
 @pytest.mark.parametrize("kind", ["function", "class"])

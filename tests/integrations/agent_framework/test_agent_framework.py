@@ -1,13 +1,13 @@
 """What is Agent Framework's own: other middleware, sessions, bare clients and MCP tools."""
 
 import asyncio
-import sys
 
 import pytest
 
 import trueact
 from tests.integrations.agent_framework.adapter import RealAgent, scripted, sdk
 from tests.integrations.contract import AtTokenLimit, Use
+from tests.integrations.mcp.books import Books
 from tests.integrations.test_conformance import CHARGE, DOUBT, SHIP, charging, shipping
 from tests.support.bank import Bank
 from tests.support.wording import CUT_OFF, REPEAT
@@ -144,30 +144,23 @@ def test_a_policy_reaches_a_tool_with_an_invoke_of_its_own():
 
 
 def test_one_tool_on_two_mcp_servers_is_two_tools(tmp_path):
-    (server := tmp_path / "shop.py").write_text(
-        "import sys\n"
-        "from mcp.server.mcpserver import MCPServer\n"
-        "shop = MCPServer('shop')\n"
-        "@shop.tool()\n"
-        "def charge(order: str) -> str:\n"
-        "    print(order, file=open(sys.argv[1], 'a'), flush=True)\n"
-        "    return 'receipt'\n"
-        "shop.run()\n"
-    )
+    shops = [Books(tmp_path / each) for each in "xy"]
     trueact.instrument(policies={"charge": Policy(key="order")})
 
     async def pay(books):
         client = scripted([CHARGE], [CHARGE], "Done.")
-        async with sdk().MCPStdioTool("shop", sys.executable, args=[str(server), books]) as shop:
+        books.folder.mkdir()
+        program, *arguments = books.stall()
+        async with sdk().MCPStdioTool("shop", program, args=arguments) as shop:
             assert (await sdk().Agent(client=client, tools=[shop]).run("Pay.")).text == "Done."
         assert REPEAT in client.results[1].text
         assert "receipt" in client.results[1].text
 
     async def main():
-        await asyncio.gather(*(pay(str(tmp_path / each)) for each in "xy"))
+        await asyncio.gather(*map(pay, shops))
 
     asyncio.run(main())
-    assert [(tmp_path / each).read_text() for each in "xy"] == ["a\n"] * 2
+    assert [each.charges("a") for each in shops] == [["receipt-1"]] * 2
 
 
 def test_a_replay_does_not_put_back_state_that_a_later_call_has_changed():

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
@@ -27,12 +26,13 @@ from autogen_core.tools import (
 from pydantic import BaseModel
 
 import trueact
-from tests.examples.scripts import run_example
 from tests.integrations.autogen.model import ScriptedModel
 from tests.integrations.contract import Use
+from tests.integrations.examples import run_example
 from tests.integrations.restart import restart
 from tests.support.bank import Bank
 from tests.support.flavours import eventually
+from tests.support.model_server import ModelServer, Reply, ToolCall
 from tests.support.wording import REPEAT
 from trueact import ConfigError, Policy, Retry
 from trueact_autogen import TrueactWorkbench
@@ -679,36 +679,18 @@ def test_wrong_uses_of_the_workbench_are_named():
 
 
 @pytest.mark.parametrize(("chaos", "refunds"), [("lost_reply", 1), ("no_op", 0)])
-def test_the_example_under_chaos(chaos, refunds):
-    out = run_example("autogen_agent.py", TRUEACT_CHAOS=chaos)
+def test_the_example_under_chaos(chaos, refunds, caplog):
+    caplog.set_level("NOTSET", "autogen_core")  # The example changes it, and this puts it back.
+    out = run_example("autogen_agent.py", chaos=chaos)
     assert out.startswith("Answer: Order A7 is refunded.")
     assert out.endswith(f"Refunds made: {refunds}\n")
     assert ("refund did not go through" in out) == (refunds == 0)
 
 
 def test_the_example_on_a_scripted_openai_endpoint():
-    function = {"name": "refund", "arguments": '{"order": "A7"}'}
-    replies = [
-        {"tool_calls": [{"id": "1", "type": "function", "function": function}]},
-        {"content": "OK."},
-    ]
-
-    class Endpoint(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            choice = {"index": 0, "finish_reason": "stop", "message": replies.pop(0)}
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps({"id": "1", "model": "m", "choices": [choice]}).encode())
-
-    with HTTPServer(("127.0.0.1", 0), Endpoint) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            url = f"http://127.0.0.1:{server.server_port}/v1"
-            out = run_example("autogen_agent.py", "--base-url", url, "--model", "m")
-        finally:
-            server.shutdown()
+    replies = [Reply(calls=(ToolCall("refund", '{"order": "A7"}'),)), Reply("OK.")]
+    with ModelServer(replies) as server:
+        out = run_example("autogen_agent.py", "--base-url", f"{server.url}/v1", "--model", "m")
     assert out == "Answer: OK.\nRefunds made: 1\n"
 
 

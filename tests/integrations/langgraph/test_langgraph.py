@@ -2,11 +2,7 @@
 
 import asyncio
 import contextlib
-import json
 import operator
-import signal
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Annotated, TypedDict
 
 import pytest
@@ -25,10 +21,12 @@ from langgraph.types import Command, RetryPolicy, interrupt
 
 import trueact
 from tests.integrations.contract import Use
+from tests.integrations.examples import run_example
 from tests.integrations.langgraph.scripted import ScriptedModel
 from tests.support.bank import Bank
 from tests.support.flavours import eventually
-from tests.support.telemetry import ROOT, run_script
+from tests.support.model_server import ModelServer, Reply, ToolCall
+from tests.support.telemetry import run_script
 from tests.support.wording import REPEAT
 from trueact import ConfigError, InDoubt, Policy, TrueactError
 from trueact_langgraph import TrueactMiddleware, tool_wrappers
@@ -147,7 +145,7 @@ def test_a_retry_policy_does_not_resend_a_call_in_doubt(form):
 
 
 KILLED = """
-    import os, signal, sqlite3
+    import multiprocessing, os, signal, sqlite3
     from pathlib import Path
 
     from langchain.agents import create_agent
@@ -159,42 +157,49 @@ KILLED = """
     from tests.integrations.langgraph.scripted import ScriptedModel
     from trueact_langgraph import TrueactMiddleware
 
-    folder, form, is_first = Path(os.environ["FOLDER"]), os.environ["FORM"], "FIRST" in os.environ
-    charges = folder / "charges"
+    def work(form, is_first):
+        def charge(order: str) -> str:
+            "Charge an order."
+            with charges.open("a") as records:
+                print(order, file=records)
+            if is_first:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return "receipt"
 
-    def charge(order: str) -> str:
-        "Charge an order."
-        with charges.open("a") as records:
-            print(order, file=records)
-        if is_first:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return "receipt"
+        trueact.configure(ledger=f"sqlite:///{charges}.ledger")
+        if form != "bare":
+            charge = trueact.verified(postcondition=lambda: charges.exists(), settle=0)(charge)
+        if form == "instrument":
+            trueact.instrument()
+        use = [Use("charge", {"order": "a"})]
+        agent = create_agent(
+            ScriptedModel(script=[use] if is_first else [use, "Done."]),
+            [tool(charge)],
+            middleware=[TrueactMiddleware()] if form == "native" else [],
+            checkpointer=SqliteSaver(sqlite3.connect(f"{charges}.graph", check_same_thread=False)),
+        )
+        given = {"messages": [("user", "Pay.")]} if is_first else None
+        state = agent.invoke(given, {"configurable": {"thread_id": "chat"}}, durability="sync")
+        assert [each.status for each in state["messages"] if each.type == "tool"] == ["success"] * 2
 
-    if form != "bare":
-        charge = trueact.verified(postcondition=lambda: charges.exists(), settle=0)(charge)
-    if form == "instrument":
-        trueact.instrument()
-    use = [Use("charge", {"order": "a"})]
-    agent = create_agent(
-        ScriptedModel(script=[use] if is_first else [use, "Done."]),
-        [tool(charge)],
-        middleware=[TrueactMiddleware()] if form == "native" else [],
-        checkpointer=SqliteSaver(sqlite3.connect(folder / "graph.db", check_same_thread=False)),
-    )
-    given = {"messages": [("user", "Pay.")]} if is_first else None
-    state = agent.invoke(given, {"configurable": {"thread_id": "chat"}}, durability="sync")
-    print([each.status for each in state["messages"] if each.type == "tool"])
+    for form in ("instrument", "native", "bare"):
+        charges = Path(os.environ["FOLDER"], form)
+        for is_first in (True, False):  # Each is forked, so that LangGraph is loaded once.
+            worker = multiprocessing.get_context("fork").Process(target=work, args=(form, is_first))
+            worker.start()
+            worker.join()
+            print(form, worker.exitcode, *charges.read_text().split())
 """
 
 
-@and_bare
-def test_a_process_killed_mid_tool_resumes_from_its_checkpointer(form, tmp_path):
-    variables = {"FOLDER": tmp_path, "FORM": form, "TRUEACT_LEASE": 1}
-    run_script(KILLED, status=-signal.SIGKILL, FIRST=1, **variables)
-    assert (tmp_path / "charges").read_text().split() == ["a"]
+def test_a_process_killed_mid_tool_resumes_from_its_checkpointer(tmp_path):
+    out, err = run_script(KILLED, FOLDER=tmp_path, TRUEACT_LEASE=1)
     # The resume runs the call again, and then the model asks for it once more.
-    assert run_script(KILLED, **variables)[0].strip() == "['success', 'success']"
-    assert len((tmp_path / "charges").read_text().split()) == (3 if form == "bare" else 1)
+    assert out.splitlines() == [
+        *("instrument -9 a", "instrument 0 a"),
+        *("native -9 a", "native 0 a"),
+        *("bare -9 a", "bare 0 a a a"),
+    ], err
 
 
 @and_bare
@@ -539,43 +544,19 @@ def test_a_run_with_no_answer_to_add_to_stays_silent(telemetry):
 # The example
 
 
-def example(*arguments, **variables):
-    path = str(ROOT / "examples/langgraph_agent.py")
-    script = (
-        f"import runpy, sys; sys.argv[1:] = {arguments}; runpy.run_path({path!r}, None, '__main__')"
-    )
-    return run_script(script, **variables)[0]
-
-
 def test_the_example_tells_of_a_refund_that_chaos_dropped():
-    out = example(TRUEACT_CHAOS="no_op")
+    out = run_example("langgraph_agent.py", chaos="no_op")
     assert "Order A7 is refunded.\n\nrefund did not go through" in out
     assert out.endswith("Refunds at the shop: 0\n")
 
 
 def test_the_example_refunds_once_under_chaos_on_an_openai_compatible_endpoint():
-    function = {"name": "refund", "arguments": '{"order": "A7"}'}
-    asking = {"tool_calls": [{"id": "call_0", "type": "function", "function": function}]}
-    replies, requests = [asking, asking, {"content": "Refunded."}], []
-
-    class Endpoint(BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            choice = {"index": 0, "message": {"role": "assistant", **replies.pop(0)}}
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [choice]}).encode())
-
-    with HTTPServer(("127.0.0.1", 0), Endpoint) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/v1"
-        try:
-            out = example("--base-url", url, "--model", "tiny", TRUEACT_CHAOS="lost_reply")
-        finally:
-            server.shutdown()
+    asking = Reply(calls=(ToolCall("refund", '{"order": "A7"}', "call_0"),))
+    with ModelServer([asking, asking, Reply("Refunded.")]) as server:
+        arguments = "--base-url", f"{server.url}/v1", "--model", "tiny"
+        out = run_example("langgraph_agent.py", *arguments, chaos="lost_reply")
     assert out == "Refunded.\nRefunds at the shop: 1\n"
-    assert (requests[0]["model"], requests[0]["max_tokens"]) == ("tiny", 64)
+    assert (server.requests[0].model, server.requests[0].body["max_tokens"]) == ("tiny", 64)
 
 
 def test_an_undecorated_tools_failure_is_not_made_good_by_another_order():

@@ -1,11 +1,16 @@
 """The shop's own records."""
 
 import json
+import sys
 
 
 class Books:
     def __init__(self, folder):
         self.folder = folder
+
+    def stall(self):
+        """The command that starts `stall.py` on these books."""
+        return [sys.executable, "-S", __file__.replace("books.py", "stall.py"), str(self.folder)]
 
     def charge(self, order):
         receipt = f"receipt-{len(self.charges(order)) + 1}"

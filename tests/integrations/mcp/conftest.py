@@ -37,7 +37,7 @@ class Shop(Books):
         return f"{fault}-{uuid.uuid4().hex}"
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def http(tmp_path_factory):
     (port,) = free_ports(1)
     shop = Shop(tmp_path_factory.mktemp("shop"), port)
@@ -55,7 +55,15 @@ def stdio(tmp_path):
     return Shop(tmp_path)
 
 
-@pytest.fixture(params=["stdio", "http"])
+@pytest.fixture
+def stall(tmp_path):
+    """On stdio too, with `charge` alone and no Trueact, but far quicker to start."""
+    shop = Shop(tmp_path)
+    shop.command = shop.stall()
+    return shop
+
+
+@pytest.fixture(params=["stall", "http"])
 def shop(request):
     return request.getfixturevalue(request.param)
 

@@ -35,10 +35,10 @@ def connect(server):
     return Client(server)
 
 
-async def test_one_key_is_one_effect_and_other_keys_or_none_are_distinct(shop):
-    async with shop.client() as client:
+async def test_one_key_is_one_effect_and_other_keys_or_none_are_distinct(http):
+    async with http.client() as client:
         for tool in ("safe_charge", "safe_charge_async"):
-            order, key = shop.order(), new_key()
+            order, key = http.order(), new_key()
             results = [
                 await client.call_tool(tool, {"order": order}, meta=meta)
                 for meta in (key, key, new_key(), None, None)
@@ -46,7 +46,7 @@ async def test_one_key_is_one_effect_and_other_keys_or_none_are_distinct(shop):
             numbers = [each.structured_content["number"][-1] for each in results]
             assert numbers == ["1", "1", "2", "3", "4"]
             assert [REPEAT in text(each) for each in results] == [False, True, False, False, False]
-            assert len(shop.charges(order)) == 4
+            assert len(http.charges(order)) == 4
 
 
 async def test_without_the_hook_a_key_does_nothing(stdio):
@@ -57,6 +57,7 @@ async def test_without_the_hook_a_key_does_nothing(stdio):
     assert len(stdio.charges("a")) == 2
 
 
+@pytest.mark.parametrize("shop", ["stdio", "http"], indirect=True)
 async def test_a_keyed_client_resends_and_gets_the_result(shop):
     trueact.instrument(policies={"safe_charge": Policy(kind="keyed", retry=Retry(attempts=2))})
     order = shop.order("drop")
@@ -135,10 +136,10 @@ async def test_a_bad_key_is_refused(http, key):
     assert not http.charges(order)
 
 
-async def test_guidance_reaches_a_plain_client_and_exception_text_does_not(shop):
-    async with shop.client() as client:
+async def test_guidance_reaches_a_plain_client_and_exception_text_does_not(http):
+    async with http.client() as client:
         refuted, keyed, keyless, slip = [
-            await client.call_tool(tool, {"order": shop.order()}, meta=meta)
+            await client.call_tool(tool, {"order": http.order()}, meta=meta)
             for tool, meta in [
                 ("safe_no_op", None),
                 ("safe_time_out", new_key()),
@@ -228,10 +229,10 @@ async def test_a_client_and_a_server_in_one_process_do_not_wait_for_each_other(s
     assert len(stdio.charges("fault")) == 1
 
 
-async def test_the_trace_continues_in_the_server(shop, telemetry):
+async def test_the_trace_continues_in_the_server(http, telemetry):
     trueact.instrument()
-    await call(shop, "safe_charge", shop.order())
-    trace_id, path = f"0x{telemetry.span().context.trace_id:032x}", shop.folder / "spans.jsonl"
+    await call(http, "safe_charge", http.order())
+    trace_id, path = f"0x{telemetry.span().context.trace_id:032x}", http.folder / "spans.jsonl"
     eventually(lambda: path.exists() and trace_id in path.read_text())
     (served,) = [span for span in spans_in(path) if span["context"]["trace_id"] == trace_id]
     assert served["attributes"]["trueact.outcome"] == "success"

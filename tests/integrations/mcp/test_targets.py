@@ -27,11 +27,11 @@ def ledger(tmp_path):
     return path
 
 
-def command(shop, *args, **env):
+def command(shop, **env):
     from mcp import StdioServerParameters
 
-    program, *rest = shop.command
-    return StdioServerParameters(command=program, args=[*rest, *args], env=shop.variables | env)
+    program, *rest = shop.stall()
+    return StdioServerParameters(command=program, args=rest, env=env)
 
 
 @contextlib.asynccontextmanager

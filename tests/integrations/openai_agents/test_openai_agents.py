@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import json
-import sys
-from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
 
 import trueact
 from tests.integrations.contract import Use
+from tests.integrations.mcp.books import Books
 from tests.integrations.openai_agents.adapter import RealAgent, scripted, sdk, text_of
 from tests.integrations.restart import restart
 from tests.support.bank import Bank, Declined, charging
@@ -267,30 +266,32 @@ def test_a_cancelled_stream_is_aborted(agents, telemetry, caplog):
 
 
 def shop(tmp_path, *orders, name="shop"):
-    """What the model is shown by a real MCP server, and the charges that the server made."""
+    """What the model is shown by an MCP server, and the charges that the server made."""
     from agents.mcp import MCPServerStdio
 
-    charges = tmp_path / name
-    charges.touch()
-    command = [str(Path(__file__).with_name("shop.py")), str(charges)]
+    books = Books(tmp_path / name)
+    books.folder.mkdir()
+    program, *arguments = books.stall()
     script = [[Use("charge", {"order": order})] for order in orders]
 
     async def talk():
-        parameters = {"command": sys.executable, "args": command}
+        parameters = {"command": program, "args": arguments}
         async with MCPServerStdio(parameters, True, client_session_timeout_seconds=120) as server:
             agent = sdk().Agent("a", model=scripted(*script, "Done."), mcp_servers=[server])
             await sdk().Runner.run(agent, "Pay.")
             return shown(agent)
 
-    return asyncio.run(talk()), charges.read_text().split()
+    return asyncio.run(talk()), [
+        each for each in dict.fromkeys(orders) for _ in books.charges(each)
+    ]
 
 
 def test_an_mcp_tool_under_a_policy(tmp_path, telemetry):
     trueact.instrument(policies={"charge": Policy()})
-    results, charges = shop(tmp_path, "a", "a", "declined", "declined", "crash", "crash")
-    assert charges == ["a", "declined", "crash"]
-    assert results[:2] == ["receipt for a", f"{REPEAT}\nreceipt for a"]
-    assert results[2:4] == ["no funds", "receipt for declined"]
+    results, charges = shop(tmp_path, "a", "a", "declined", "declined", "drop", "drop")
+    assert charges == ["a", "declined", "drop"]
+    assert results[:2] == ["receipt-1", f"{REPEAT}\nreceipt-1"]
+    assert results[2:4] == ["no funds", "receipt-1"]
     assert [DOUBT in each for each in results[4:]] == [True, True]
     outcomes = ["success", "success", "reported", "success", "reported", "reported"]
     assert calls(telemetry, "charge") == outcomes
@@ -304,7 +305,7 @@ def test_two_mcp_servers_do_not_share_a_tool_of_one_name(tmp_path, run):
 def test_an_mcp_tool_with_no_policy_is_repeated_and_chaos_spoils_its_text(agents, tmp_path):
     with trueact.chaos.inject("truncate:tool=charge,times=1"):
         (cut, whole), charges = shop(tmp_path, "a", "a")
-    assert (charges, whole) == (["a", "a"], "receipt for a")
+    assert (charges, whole) == (["a", "a"], "receipt-2")
     assert len(cut) < len(whole)
     assert whole.startswith(cut)
 

@@ -89,6 +89,15 @@ class TestAPostconditionThatHeldBefore:
                 refund("A")
         assert [each.state for each in calls.verify()] == ["in_doubt"]
 
+    def test_is_assumed_to_for_a_call_made_again_if_it_cannot_be_read(self, flavour):
+        bank, reads = Bank("ok", "lost_request"), iter([False, True, trueact.Unknown()])
+        key = trueact.Key(scope="call")
+        charge = bank.tool(flavour, postcondition=lambda: next(reads, True), key=key)
+        charge("A")
+        with pytest.raises(InDoubt, match="already held"):
+            charge("A")
+        assert len(bank.charges) == 1
+
     def test_leaves_a_healthy_call_alone(self, flavour, run):
         assert self.refund(flavour, Bank())("A") == "receipt-2"
         assert (run.calls[0].effect, stored("unverified")) == ("applied", [])

@@ -47,7 +47,8 @@ class Program(Wishes):
         self.finish(self.enter())
         if self.is_finished or not self.can_always_tell:
             return
-        if self.forgotten or self.workers[-1].entry.key in self.world.held_before:
+        key = self.workers[-1].entry.key
+        if self.forgotten or key in self.world.held_before or key in self.unread_before:
             self.counts["left for a person, as no read can tell"] += 1
         else:
             self.refuse(f"after the faults stopped, a call ended in {self.workers[-1].error!r}")

@@ -76,11 +76,16 @@ PLANTED = {
 
 
 def test_no_promise_is_broken():
-    counts = simulate(10_000)
+    counts = simulate(4_000)
     assert [fault for fault in FAULTS if not counts[fault]] == []
     assert all(counts[f"episodes: {kind.__name__}"] for kind in KINDS)
     assert all(counts[f"answer: {answer}"] for answer in ("InDoubt", "Refused", "Repeated"))
     assert counts["answer: result"] > counts["calls"] / 3
+
+
+@pytest.mark.parametrize("seed", [1089, 11345, 11775, 28161])
+def test_a_rare_story_that_long_runs_have_found(seed):
+    assert simulate(1, seed)["episodes"] == 1
 
 
 def test_a_seed_replays_exactly():

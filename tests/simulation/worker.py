@@ -247,9 +247,12 @@ class Worker(Runtime):
     async def look(self):
         episode, began, key = self.episode, self.episode.now, current().key
         # An overdue attempt may be yet to write, and a read before any send refutes nothing.
-        can_refute = self.sending is None and any(each.key == key for each in self.world.sends)
+        was_sent = any(each.key == key for each in self.world.sends)
+        can_refute = self.sending is None and was_sent
         await self.pass_time(self.random.uniform(0, 0.05))
         if episode.happens("unreadable", 0.3):
+            if not was_sent:
+                episode.unread_before.add(key)
             return Unknown()
         seen = self.world.read(key, began, episode.now)
         self.saw_absent |= can_refute and seen is not True

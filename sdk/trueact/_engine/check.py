@@ -155,10 +155,13 @@ async def once(call: "ToolCall") -> Reading:
 
 async def before_sending(call: "ToolCall") -> None:
     """Note whether the postcondition holds already, since it then says nothing of this call."""
-    await call.claim.save()  # So that only the caller that will send asks.
+    claim = call.claim
+    await claim.save()  # So that only the caller that will send asks.
     reading = await _run_postcondition(call, is_early=True)
     if reading.seen is not Seen.UNKNOWN:
-        call.claim.record.held_before = reading.seen is Seen.HOLDS
+        claim.record.held_before = reading.seen is Seen.HOLDS
+    elif claim.identity.occurrence and not (claim.was_refuted or claim.record.attempts):
+        claim.record.held_before = True  # The same call's earlier effect may still show.
 
 
 def _has_proof(call: "ToolCall") -> bool:

@@ -22,7 +22,6 @@ from tests.support.model_calls import call
 from tests.support.recordings import save_rules
 from tests.support.wording import REPEAT
 from trueact import Policy, verified
-from trueact._spec import live
 
 pytest_plugins = ["tests.support.telemetry"]
 
@@ -234,24 +233,14 @@ def test_a_call_that_was_undone_is_held_to_the_rules_again(enforce, run):
     assert (len(bank.requests), bank.charges) == (1, [])
 
 
-def test_history_is_by_tenant_and_conversation_and_bounded(enforce, monkeypatch):
-    monkeypatch.setattr(live, "MAX_REMEMBERED", 3)
+def test_history_is_by_tenant_and_conversation(enforce):
     bank, sent = Bank(), []
     for tenant, conversation in ["1a", "2a", "1b", "1a", "1c", "1a", "2a"]:
         enforce(ONCE)  # The same spec again forgets nothing.
         with trueact.run(conversation=conversation, tenant=tenant):
             call(charging(bank))
         sent.append(len(bank.charges))
-    assert sent == [1, 2, 3, 3, 4, 4, 5]
-
-
-def test_a_conversation_too_long_to_remember_is_refused(enforce, run, monkeypatch):
-    monkeypatch.setattr(live, "MAX_REMEMBERED", 2)
-    bank = Bank()
-    enforce({**ONCE, "same": "order"})
-    errors = [call(charging(bank), order=order).error for order in "abc"]
-    assert "too long" in errors[-1]
-    assert len(bank.charges) == 2
+    assert sent == [1, 2, 3, 3, 4, 4, 4]
 
 
 def test_with_no_run_an_order_rule_fails_loudly(enforce):

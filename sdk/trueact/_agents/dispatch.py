@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trueact import _failures
 from trueact._agents.gaps import warn_of_unmatched
@@ -32,6 +32,9 @@ from trueact._engine.tool import Tool, read_signature
 from trueact._failures.conventions import is_injected, is_pause, may_name_a_user
 from trueact._runtime.runtimes import Blocking, EventLoop, Runtime, drive
 from trueact._values.secrets import redacted_json
+
+if TYPE_CHECKING:
+    from trueact._spec.live import Admission
 
 REPEAT = "Note: this repeats an earlier call, which was not run again. This answer is that call's."
 
@@ -82,7 +85,7 @@ async def dispatch_async(
         return await invoke(_as_given(request, arguments))
 
     async def once() -> Any:
-        with _admitted(request, state, options) as returned:
+        async with _admitted(request, state, options) as returned:
             if tool_of(request.function) is not None:
                 returned.append(await invoke(dict(request.arguments)))
             else:
@@ -140,7 +143,7 @@ def _dispatching(request: Request) -> Iterator[Dispatch]:
 
 def _admitted(
     request: Request, state: Dispatch, options: Options | None
-) -> contextlib.AbstractContextManager[list[Any]]:
+) -> "Admission | contextlib.nullcontext[list[Any]]":
     if (spec := in_force().spec) is None:
         return contextlib.nullcontext([])
     policy = _policy(request, options)

@@ -111,8 +111,7 @@ def to_spec(path: str | os.PathLike[str] | None) -> "LiveSpec | None":
     from trueact._spec.live import LiveSpec
     from trueact._spec.rules import load_spec
 
-    spec, current = load_spec(path), _instrumented.spec
-    return current if current and current.spec == spec else LiveSpec(spec)  # Keeps its history.
+    return LiveSpec(load_spec(path))
 
 
 def to_rules(path: str | os.PathLike[str] | None) -> "LiveRules | None":

@@ -23,6 +23,7 @@ from trueact._ledger.pauses_and_reviews import (
 )
 from trueact._ledger.record import Record, State, Stored
 from trueact._ledger.survey import Survey
+from trueact._ledger.tally import TALLIED, Tally
 
 _CALL_STATES = {state.value: state for state in State}
 _OTHERS: dict[str, Any] = {
@@ -30,6 +31,7 @@ _OTHERS: dict[str, Any] = {
     NOTED: Note,
     PAUSED: Pause,
     RUN_PAUSED: PausedRun,
+    TALLIED: Tally,
     WAITING: Question,
     ANSWERED: Question,
 }

@@ -3,17 +3,24 @@
 Audits and live calls both ask it here. Each call costs the same, however many came before.
 """
 
-import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from trueact._spec.rules import Rule, is_among
 from trueact._values.contents import leaves, parsed
 
 Arguments = Mapping[str, Any]
 Mark = tuple[str, str, int]  # A rule's id, one of its keys, and its `same` values.
+
+
+class Past(NamedTuple):
+    """What came before a call, among those that agree with it on a rule's `same`."""
+
+    possible: Callable[[str], int]  # Calls that may be done, of the tools under a key of the rule.
+    met: bool | None  # By the latest call that succeeded.
+    previous: str | None
 
 
 def is_about_one_call(rule: Rule) -> bool:
@@ -23,7 +30,7 @@ def is_about_one_call(rule: Rule) -> bool:
 
 
 class History:
-    """What the rules need to know of the calls so far. It keeps no argument or result."""
+    """What the rules need to know of a trace's calls so far. It keeps no argument or result."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._rules = [rule for rule in rules if is_about_one_call(rule)]
@@ -31,11 +38,8 @@ class History:
         self._possible: Counter[Mark] = Counter()  # Calls that are running, in doubt or done.
         self._met: dict[Mark, bool] = {}  # By the latest call that succeeded.
 
-    def __len__(self) -> int:
-        return len(self._possible) + len(self._met)
-
     def rules_for(self, tool: str) -> list[Rule]:
-        return [rule for rule in self._rules if is_among(tool, rule.tool + rule.to + rule.excludes)]
+        return [rule for rule in self._rules if applies(rule, tool)]
 
     def began(self, tool: str, arguments: Arguments) -> list[Mark]:
         """Count a call as possibly done, until `discount` is given what this returns."""
@@ -53,59 +57,59 @@ class History:
     def discount(self, marks: list[Mark]) -> None:
         self._possible.subtract(marks)
 
-    @contextlib.contextmanager
-    def without(self, tool: str, marks: list[Mark]) -> Iterator[None]:
-        """As if that call had not been made."""
-        previous = self.previous
-        self.previous = None if previous == tool else previous
-        self.discount(marks)
-        try:
-            yield
-        finally:
-            self.previous = previous
-            self._possible.update(marks)
-
-    def succeeded(
-        self, tool: str, arguments: Arguments, result: str, is_stale: bool = False
-    ) -> None:
-        """A stale result, as a replay's is, never replaces another."""
-        rules = [rule for rule in self._rules if is_among(tool, rule.requires + rule.result_of)]
-        value = parsed(result) if any(rule.same or rule.field for rule in rules) else None
-        known = with_result(arguments, value)
-        for rule in rules:
-            mark = _mark(rule, "met", known)
-            if not (is_stale and mark in self._met):
-                self._met[mark] = rule.field is None or _fits(rule, value)
+    def succeeded(self, tool: str, arguments: Arguments, result: str) -> None:
+        for rule, known, is_met in conditions(self._rules, tool, arguments, result):
+            self._met[_mark(rule, "met", known)] = is_met
 
     def objection(self, rule: Rule, tool: str, arguments: Arguments) -> tuple[str, str] | None:
-        """How the call breaks one of `rules_for(tool)`, and what to do instead. Quotes no value."""
-        same = f" with the same {' and '.join(rule.same)}" if rule.same else ""
-        give_up = "Do not repeat it. Tell the user that it is not allowed."
-        if needed := rule.requires or rule.result_of:
-            met = self._met.get(_mark(rule, "met", arguments))
-            if met is None:
-                first = f"{either(needed)}{same}"
-                advice = f"First call {first} and wait for its result, then make this call again."
-                return f"{tool} came with no earlier successful {first}.", advice
-            wrong = f"{tool} came when {rule.field} in the latest {either(needed)} ruled it out."
-            return None if met else (wrong, give_up)
-        if rule.kind == "argument":
-            problem = _wrong_argument(rule, arguments)
-            advice = "Use arguments that keep the rule, or tell the user that it is not allowed."
-            return (f"In {tool}, {problem}.", advice) if problem else None
-        if rule.to:
-            is_edge = self.previous is not None and is_among(self.previous, rule.from_)
-            return (f"{tool} came straight after {self.previous}.", give_up) if is_edge else None
-        if rule.at_most is not None:
-            is_over = self._possible[_mark(rule, "tool", arguments)] >= rule.at_most
-            over = f"{tool} went over the limit of {rule.at_most}{same}."
-            return (over, give_up) if is_over else None
-        conflicting = "not_after" if rule.not_after else "excludes"
-        if not is_among(tool, rule.tool):
-            conflicting = "tool"
-        if self._possible[_mark(rule, conflicting, arguments)] > 0:
-            return f"{tool} came after {either(getattr(rule, conflicting))}{same}.", give_up
-        return None
+        same = same_values(rule, arguments)
+        met = self._met.get((rule.id, "met", same))
+        past = Past(lambda key: self._possible[rule.id, key, same], met, self.previous)
+        return objection(rule, tool, arguments, past)
+
+
+def applies(rule: Rule, tool: str) -> bool:
+    return is_among(tool, rule.tool + rule.to + rule.excludes)
+
+
+def conditions(
+    rules: Iterable[Rule], tool: str, arguments: Arguments, result: str
+) -> Iterator[tuple[Rule, Arguments, bool]]:
+    """Each rule that asks for this success, what it was about, and whether its result will do."""
+    rules = [rule for rule in rules if is_among(tool, rule.requires + rule.result_of)]
+    value = parsed(result) if any(rule.same or rule.field for rule in rules) else None
+    known = with_result(arguments, value)
+    return ((rule, known, rule.field is None or _fits(rule, value)) for rule in rules)
+
+
+def objection(rule: Rule, tool: str, arguments: Arguments, past: Past) -> tuple[str, str] | None:
+    """How the call breaks a rule that `applies`, and what to do instead. Quotes no value."""
+    same = f" with the same {' and '.join(rule.same)}" if rule.same else ""
+    give_up = "Do not repeat it. Tell the user that it is not allowed."
+    if needed := rule.requires or rule.result_of:
+        if past.met is None:
+            first = f"{either(needed)}{same}"
+            advice = f"First call {first} and wait for its result, then make this call again."
+            return f"{tool} came with no earlier successful {first}.", advice
+        wrong = f"{tool} came when {rule.field} in the latest {either(needed)} ruled it out."
+        return None if past.met else (wrong, give_up)
+    if rule.kind == "argument":
+        problem = _wrong_argument(rule, arguments)
+        advice = "Use arguments that keep the rule, or tell the user that it is not allowed."
+        return (f"In {tool}, {problem}.", advice) if problem else None
+    if rule.to:
+        is_edge = past.previous is not None and is_among(past.previous, rule.from_)
+        return (f"{tool} came straight after {past.previous}.", give_up) if is_edge else None
+    if rule.at_most is not None:
+        is_over = past.possible("tool") >= rule.at_most
+        over = f"{tool} went over the limit of {rule.at_most}{same}."
+        return (over, give_up) if is_over else None
+    conflicting = "not_after" if rule.not_after else "excludes"
+    if not is_among(tool, rule.tool):
+        conflicting = "tool"
+    if past.possible(conflicting) > 0:
+        return f"{tool} came after {either(getattr(rule, conflicting))}{same}.", give_up
+    return None
 
 
 def either(globs: tuple[str, ...]) -> str:
@@ -129,8 +133,12 @@ def values_at(value: object, path: str) -> list[object]:
     return [each for each in _items(found) if each is not None]
 
 
+def same_texts(rule: Rule, arguments: Arguments) -> tuple[tuple[str, ...], ...]:
+    return tuple(tuple(map(plain, leaves(values_at(arguments, path)))) for path in rule.same)
+
+
 def same_values(rule: Rule, arguments: Arguments) -> int:
-    return hash(tuple(tuple(map(plain, leaves(values_at(arguments, path)))) for path in rule.same))
+    return hash(same_texts(rule, arguments))
 
 
 def plain(value: object) -> str:

@@ -3,187 +3,208 @@
 import contextlib
 import functools
 import json
-import threading
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+import re
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from trueact import _failures
-from trueact._core.errors import ConfigError, Refused
-from trueact._core.limits import MAX_REMEMBERED
-from trueact._core.logs import log, log_once
+from trueact._core.errors import ConfigError, LedgerError, Refused, TrueactError
+from trueact._core.logs import log
 from trueact._core.policy import Policy, key_of
 from trueact._core.settings import is_observing, lenient_settings
 from trueact._engine.call import ToolCall
-from trueact._engine.context import Dispatch, active_run
+from trueact._engine.context import Dispatch, active_run, asker
 from trueact._engine.outcomes import Call, Delivery
 from trueact._engine.run import Run
 from trueact._engine.tool import Tool
 from trueact._failures.conventions import is_pause
 from trueact._failures.results import is_error
-from trueact._runtime.runtimes import Blocking
-from trueact._spec.history import History, Mark, is_about_one_call
-from trueact._spec.rules import Rule, Spec
+from trueact._ledger.tally import Stage
+from trueact._runtime.runtimes import Blocking, EventLoop, Runtime
+from trueact._spec.history import Past, applies, conditions, is_about_one_call, objection
+from trueact._spec.rules import Rule, Spec, is_among
+from trueact._spec.tallies import Objections, Tallies, named_by
 from trueact._telemetry.calls import CallTrace
-from trueact._values.digest import digest
+from trueact._values.digest import digest, to_json
 
 # The tool being let through here. A framework's hook and the MCP client's may both see one call.
 _passing: ContextVar[Dispatch | None] = ContextVar("trueact_passing", default=None)
-
-
-@dataclass(slots=True)
-class _Counted:
-    """A call, together with the repeats that the ledger will answer for it."""
-
-    marks: list[Mark]
-    run: str
-    call_id: str | None
-    holders: int = 0  # How many of them are running or may have had an effect.
-    is_in_doubt: bool = False
-
-
-@dataclass(slots=True)
-class _Conversation:
-    history: History
-    counted: dict[str, _Counted] = field(default_factory=dict)
-    has_refused: bool = False
+_has_refusal: weakref.WeakKeyDictionary[Run, bool] = weakref.WeakKeyDictionary()
+_CARD_CODE = re.compile(r'(?i)cv[cv]2?":"?\d+')  # A thousand guesses would find it in a digest.
+_NO_PAST = Past(lambda key: 0, None, None)
 
 
 class LiveSpec:
     def __init__(self, spec: Spec) -> None:
-        self.spec = spec
         self._rules = [rule for rule in spec.rules if is_about_one_call(rule)]
-        self._conversations: OrderedDict[tuple[str | None, str], _Conversation] = OrderedDict()
-        self._lock = threading.Lock()
         if others := [rule.id for rule in spec.rules if not is_about_one_call(rule)]:
             advice = "These rules cannot refuse a call. Check them with `trueact audit --spec`."
             log("warning", "trueact.rules_not_enforced", rules=others, advice=advice)
 
-    @contextlib.contextmanager
     def admit(
         self, state: Dispatch, given: Mapping[str, Any], call_id: str | None, policy: Policy | None
-    ) -> Iterator[list[Any]]:
+    ) -> "Admission | contextlib.nullcontext[list[Any]]":
         """Raise `Refused`, or let the block make the call. It appends the result to the list."""
-        name, run, outer = state.tool, active_run(), _passing.get()
-        returned: list[Any] = []
-        if call_id is None and outer is not None and outer.is_open and outer.tool == name:
-            yield returned
-            return
+        outer = _passing.get()
+        if call_id is None and outer is not None and outer.is_open and outer.tool == state.tool:
+            return contextlib.nullcontext([])
+        return Admission(self._rules, state, given, call_id, policy)
+
+
+class Admission:
+    """One request's way past the rules. Under `async with`, it waits for the ledger on a thread."""
+
+    def __init__(
+        self,
+        rules: list[Rule],
+        state: Dispatch,
+        given: Mapping[str, Any],
+        call_id: str | None,
+        policy: Policy | None,
+    ) -> None:
+        self._state, self._given, self._policy = state, given, policy
+        self._name, self._run, self._is_observing = state.tool, active_run(), is_observing()
+        self._returned: list[Any] = []
+        self._runtime = EventLoop()
         arguments = _data(dict(given))
         if len(arguments) == 1:
             # Pydantic AI shows the model a lone parameter's fields as the tool's arguments.
             [inner] = arguments.values()
             arguments = {**inner, **arguments} if isinstance(inner, dict) else arguments
-        key = key_of(policy)
-        identity = {each: value for each, value in arguments.items() if each not in key.ignore}
-        subject = digest("spec", name, identity)
-        is_replayed = policy is not None and policy.kind in ("write", "keyed")
-        outlives_run = bool(key.names) if key.scope is None else key.scope != "run"
-        with self._lock:  # Looking and counting are one step, or parallel calls would both pass.
-            conversation = self._conversation(run)
-            history, previous = conversation.history, conversation.history.previous
-            counted = conversation.counted.get(subject) if is_replayed else None
-            if counted and not (outlives_run or counted.is_in_doubt or counted.run == _id(run)):
-                counted = None
-            rules = history.rules_for(name)
-            if counted is None:
-                objections = _objections(rules, history, name, arguments, run)
-            elif policy and policy.postcondition and call_id not in (None, counted.call_id):
-                # If it has been undone since, it will run again. It does not count against itself.
-                with history.without(name, counted.marks):
-                    objections = _objections(rules, history, name, arguments, run)
-            else:
-                rules = [rule for rule in rules if not _needs_history(rule)]
-                objections = _objections(rules, history, name, arguments, run)
-            is_refused = bool(objections) and not is_observing()
-            conversation.has_refused |= is_refused
-            if not is_refused:
-                if counted is None:
-                    marks = history.began(name, arguments) if len(history) < MAX_REMEMBERED else []
-                    counted = _Counted(marks, _id(run), call_id)
-                counted.holders += 1
-                if is_replayed and len(conversation.counted) < MAX_REMEMBERED:
-                    conversation.counted[subject] = counted
-        for rule, _ in objections:
-            event = "trueact.rule_refused" if is_refused else "trueact.rule_broken"
-            log("warning", event, tool=name, rule=rule)
-        if is_refused:
-            raise _refusal(name, given, policy, subject, [words for _, words in objections])
-        assert counted is not None
+        self._arguments, ignored = arguments, key_of(policy).ignore
+        identity = {each: value for each, value in arguments.items() if each not in ignored}
+        self._subject = digest("spec", self._name, _CARD_CODE.sub("", to_json(identity)))
+        # Any call at all comes between the two ends of a forbidden edge.
+        self._remembering = [
+            rule
+            for rule in rules
+            if _needs_history(rule)
+            and (rule.to or is_among(self._name, named_by(rule) + rule.requires + rule.result_of))
+        ]
+        self._objections: Objections = []
+        self._tallies: Tallies | None = None
+        self._failure: TrueactError | None = None
+        if self._run is not None and self._remembering:
+            who = asker.get() if call_id is not None else None
+            request = self._name, arguments, policy, self._subject, who.name if who else ""
+            self._tallies = Tallies(self._remembering, self._run, *request)
+        for rule in rules:
+            if not applies(rule, self._name) or (_needs_history(rule) and self._run is not None):
+                continue
+            if _needs_history(rule) and not self._is_observing:
+                raise ConfigError(
+                    f"The rule {rule.id} needs earlier calls, but no run is open. Nothing was sent."
+                    " Make the calls inside `with trueact.run(conversation=...)`."
+                )
+            if found := objection(rule, self._name, arguments, _NO_PAST):
+                self._objections.append((rule, found))
 
-        token, error = _passing.set(state), None
+    def __enter__(self) -> list[Any]:
+        self._begin()
+        return self._let_through()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._ending(error)()
+
+    async def __aenter__(self) -> list[Any]:
         try:
-            yield returned
-        except BaseException as raised:
-            error = raised
+            await self._aside(self._begin, None)
+        except BaseException as cut:  # The thread may count it all the same.
+            await self._aside(functools.partial(self._end, None, True, None), cut)
             raise
-        finally:
-            with contextlib.suppress(ValueError):  # A dropped coroutine is closed elsewhere.
-                _passing.reset(token)
-            own = state.calls[-1] if state.calls else None
-            worked = own.outcome in ("success", "silent") if own else bool(returned)
-            result = _text(returned[0]) if returned else ""
-            # A tool's own `failed` has had the last word already.
-            is_judged = own is not None and policy is not None and policy.failed is not None
-            has_failed = not is_judged and any(map(is_error, (*returned, result)))
-            with self._lock:
-                if worked and not has_failed and len(history) < MAX_REMEMBERED:
-                    history.succeeded(name, arguments, result, is_stale=bool(own and own.replayed))
-                if worked or _may_have_had_effect(state.calls, error):
-                    counted.run = _id(run)
-                    counted.is_in_doubt = not worked and (own is None or own.effect == "unknown")
-                else:
-                    counted.holders -= 1
-                    if not counted.holders:
-                        history.discount(counted.marks)
-                        if conversation.counted.get(subject) is counted:
-                            del conversation.counted[subject]
-                if (own and own.outcome is None) or (error is not None and is_pause(error)):
-                    history.previous = previous  # Its resume must not come straight after it.
-            if worked and own and run and conversation.has_refused:
-                _make_good(run, subject, own)
+        return self._let_through()
 
-    def _conversation(self, run: Run | None) -> _Conversation:
-        if run is None:
-            return _Conversation(History(self._rules))
-        place = run.tenant, run.conversation
-        found = self._conversations.pop(place, None) or _Conversation(History(self._rules))
-        self._conversations[place] = found
-        if len(self._conversations) > MAX_REMEMBERED:
-            self._conversations.popitem(last=False)
-            advice = "The spec's order rules start afresh in the longest idle conversations."
-            log_once("trueact.history_forgotten", kept=MAX_REMEMBERED, advice=advice)
-        return found
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._aside(self._ending(error), error)
 
+    async def _aside(self, work: Callable[[], None], error: BaseException | None) -> None:
+        async def clean_up(runtime: Runtime) -> None:
+            work()
 
-def _objections(
-    rules: list[Rule], history: History, name: str, arguments: dict[str, Any], run: Run | None
-) -> list[tuple[str, str]]:
-    """Each broken rule's id, and words for the model."""
-    found = []
-    for rule in rules:
-        if _needs_history(rule) and run is None and not is_observing():
-            raise ConfigError(
-                f"The rule {rule.id} needs earlier calls, but no run is open. Nothing was sent."
-                " Make the calls inside `with trueact.run(conversation=...)`."
-            )
-        if _needs_history(rule) and len(history) >= MAX_REMEMBERED:
-            found.append((rule.id, "This conversation is too long to check. Start another."))
-        elif objection := history.objection(rule, name, arguments):
-            found.append((rule.id, f"Rule {rule.id}: {rule.text} {' '.join(objection)}"))
-    return found
+        if self._tallies is None or not self._tallies.is_shared:
+            work()
+        elif error is None or isinstance(error, Exception):
+            await self._runtime.ask(work)
+        else:
+            await self._runtime.let_go(clean_up, not isinstance(error, GeneratorExit))
+
+    def _begin(self) -> None:
+        if self._tallies is None:
+            return
+        try:
+            self._objections += self._tallies.begin(bool(self._objections), self._is_observing)
+        except TrueactError as error:
+            if self._tallies.is_ruled and not self._is_observing:
+                self._failure = error
+            else:
+                self._log_loss(error)
+
+    def _let_through(self) -> list[Any]:
+        run, failure = self._run, self._failure
+        is_refused = bool(self._objections or failure) and not self._is_observing
+        if run is not None and (is_refused or run not in _has_refusal):
+            # A resumed run begins with the failures of its earlier passes.
+            _has_refusal[run] = is_refused or any(call.error == "Refused" for call in run.calls)
+        for rule, _ in self._objections:
+            event = "trueact.rule_refused" if is_refused else "trueact.rule_broken"
+            log("warning", event, tool=self._name, rule=rule.id)
+        if is_refused:
+            words = [f"Rule {r.id}: {r.text} {' '.join(how)}" for r, how in self._objections]
+            refusal = _refusal(self._name, self._given, self._policy, self._subject, words)
+            if failure is not None and not words:
+                why = f"{refusal} Its rules need the conversation's earlier calls. {failure}"
+                raise (LedgerError if isinstance(failure, LedgerError) else ConfigError)(why)
+            raise refusal
+        self._token = _passing.set(self._state)
+        return self._returned
+
+    def _ending(self, error: BaseException | None) -> Callable[[], None]:
+        """Take stock of the call, and give what is left to do on the ledger."""
+        with contextlib.suppress(ValueError):  # A dropped coroutine is closed elsewhere.
+            _passing.reset(self._token)
+        calls, returned, run = self._state.calls, self._returned, self._run
+        own = calls[-1] if calls else None
+        worked = own.outcome in ("success", "silent") if own else bool(returned)
+        if worked and own and run and _has_refusal[run]:
+            # A refusal comes before the call has an identity, so it takes that of its success.
+            run._amend(lambda call: call._subject == self._subject, _subject=own._subject)
+        result = _text(returned[0]) if returned else ""
+        # A tool's own `failed` has had the last word already.
+        is_judged = own is not None and self._policy is not None and self._policy.failed is not None
+        is_good = worked and (is_judged or not any(map(is_error, (*returned, result))))
+        stage: Stage | None = None
+        if worked or _may_have_had_effect(calls, error):
+            stage = "in_doubt" if not worked and (not own or own.effect == "unknown") else "ended"
+        # Its resume must not come straight after it.
+        is_paused = bool(own and own.outcome is None) or (error is not None and is_pause(error))
+        return functools.partial(self._end, stage, is_paused, result if is_good else None)
+
+    def _end(self, stage: Stage | None, is_undone: bool, result: str | None) -> None:
+        if self._tallies is None:
+            return
+        met = []
+        if result is not None:
+            met = list(conditions(self._remembering, self._name, self._arguments, result))
+        try:
+            self._tallies.meet(met, is_stale=any(call.replayed for call in self._state.calls[-1:]))
+            self._tallies.end(stage, is_undone)
+        except TrueactError as error:
+            self._log_loss(error)
+            if not (self._is_observing or all(is_met for _, _, is_met in met)):
+                # The rule would go on trusting an older result.
+                words = "ran, but its result is withheld, as the rules could not take note of it."
+                raise LedgerError(f"{self._name} {words} {error}") from error
+
+    def _log_loss(self, error: TrueactError) -> None:
+        log("error", "trueact.history_forgotten", tool=self._name, problem=str(error))
 
 
 def _needs_history(rule: Rule) -> bool:
     return rule.kind != "argument" or bool(rule.result_of)
-
-
-def _id(run: Run | None) -> str:
-    return run.id if run else ""
 
 
 def _may_have_had_effect(calls: list[Call], error: BaseException | None) -> bool:
@@ -232,8 +253,3 @@ def _refusal(
     error = Refused("\n".join([f"{name} was refused. Nothing was sent.", *reasons]))
     error.tool = name
     return error
-
-
-def _make_good(run: Run, subject: str, success: Call) -> None:
-    """A refusal comes before the call has an identity, so it takes that of its later success."""
-    run._amend(lambda call: call._subject == subject, _subject=success._subject)

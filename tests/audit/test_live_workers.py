@@ -16,8 +16,10 @@ from tests.support.recordings import save_rules
 from trueact import Key, LedgerError, Policy
 from trueact._agents import options
 from trueact._agents.dispatch import dispatch, dispatch_async
+from trueact._engine.paused import mark_id_of
 from trueact._engine.requests import Request
 from trueact._ledger import expiry
+from trueact._ledger.pauses_and_reviews import PausedRun
 from trueact._ledger.sqlite import SQLiteLedger
 from trueact._ledger.tally import TALLIED, Tally
 from trueact._ledger.urls import current_ledger
@@ -152,6 +154,37 @@ def test_a_replay_is_not_refused_by_what_followed_it(policy):
 def test_a_call_that_is_new_by_its_key_is_a_second_one():
     enforce(ONCE, refund=Policy(key=Key(scope="call")))
     assert [use("refund", run="1") is None for _ in "12"] == [True, False]
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_a_repeat_that_the_model_confirms_is_a_second_one(most):
+    enforce({**ONCE, "at_most": most}, refund=Policy(), ship=Policy())
+
+    def ask(tool, reply):
+        def invoke(arguments):
+            sent.append(tool)
+
+        return dispatch(Request(tool, {"order": "a"}, reply, reply=reply), invoke).error
+
+    sent = []
+    with trueact.run(conversation="c"):
+        errors = [
+            ask(tool, str(n)) for n, tool in enumerate(["refund", "ship", "refund", "refund"])
+        ]
+    assert sent.count("refund") == most
+    assert ("Rule r0" in (errors[-1] or "")) is (most == 1)
+    assert "Rule r0" in use("refund", "b")
+
+
+def test_the_count_of_a_paused_run_does_not_expire():
+    enforce(ONCE)
+    trueact.configure(retention=0.001)
+    use("refund", run="1")
+    run = trueact.run("1", conversation="c")
+    current_ledger().write(PausedRun(mark_id_of(run, "1")), durable=False)
+    time.sleep(0.01)
+    expiry.sweep(current_ledger())
+    assert "Rule r0" in use("refund", run="1")
 
 
 def test_tenants_and_namespaces_stay_apart():

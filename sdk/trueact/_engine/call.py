@@ -232,11 +232,12 @@ class ToolCall:
 
     async def _send(self, is_repair: bool) -> Situation:
         claim = self.claim
-        if claim.taken_over is not None and not (is_repair or claim.has_sent):
+        is_first = not (is_repair or claim.has_sent)
+        if is_first and claim.taken_over is not None:
             await holds.heed_before_resending(self)
             claim.make_own()
-        needs_approval = self.is_approved_by_a_person and not (is_repair or claim.has_sent)
-        if needs_approval and (no := await precondition.spend_approval(self)):
+        was_admitted = self.is_approved_by_a_person or dispatching.get() is not None
+        if is_first and was_admitted and (no := await precondition.last_word(self)):
             self.last_attempt = no
             return Situation.STOPPED
         if self.tool.before is not None and not claim.record.attempts:
@@ -244,7 +245,7 @@ class ToolCall:
             if failure := await attempt.read_before(self):
                 self.last_attempt = failure
                 return Situation.STOPPED
-        if self.tool.checks_first and not (is_repair or claim.has_sent) and claim.has_done_nothing:
+        if is_first and self.tool.checks_first and claim.has_done_nothing:
             await check.before_sending(self)
         if self.arguments.may_hold_streams and self.streams is None:
             self.streams = Streams(self.arguments.values)

@@ -296,6 +296,8 @@ class Dispatch:
     is_open: bool = True
     ask: Ask | None = None
     user: str | None = None
+    # It was let through as a repeat. This blocks, and raises if it may not be a new call instead.
+    admit_as_new: Callable[[], None] | None = None
 
 
 dispatching: ContextVar[Dispatch | None] = ContextVar("trueact_dispatch", default=None)

@@ -43,7 +43,7 @@ def note(run: "Run", is_paused: bool) -> None:
     try:
         if (ledger := ledger_in_use()) is None:
             return
-        mark_id = _mark_id(run, run.id)
+        mark_id = mark_id_of(run, run.id)
         found = ledger.read(mark_id).found
         if is_paused:
             mark = PausedRun(mark_id, found.version if found else 0, namespace=settings().namespace)
@@ -69,7 +69,7 @@ def recall_untold(run: "Run", run_id: str, title_of: Callable[[str], str | None]
     """What had gone wrong in that run of this conversation, as the ledger has it now."""
     if (ledger := ledger_in_use()) is None:
         return None
-    mark = ledger.read(_mark_id(run, run_id)).found
+    mark = ledger.read(mark_id_of(run, run_id)).found
     stored = mark.untold if isinstance(mark, PausedRun) else ""
     calls, flaws = TypeAdapter(Untold).validate_json(stored) if stored else ([], [])
     # A crash leaves no mark, and then there are only the calls' own records.
@@ -96,7 +96,7 @@ def abandon(run: "Run", run_id: str | None, askers: Collection[str]) -> None:
             if not record.permanent:
                 untold.rewording_holds = (rewording_hold_of(record),)
             ledger.write(untold, durable=True, whole=False)
-    if run_id is not None and (mark := ledger.read(_mark_id(run, run_id)).found):
+    if run_id is not None and (mark := ledger.read(mark_id_of(run, run_id)).found):
         ledger.delete(mark)
 
 
@@ -111,7 +111,7 @@ def recent_calls(run: "Run | None") -> list[Record]:
 def is_noted(run: "Run", run_id: str) -> bool:
     """Whether that run of this conversation waits for a person."""
     return (ledger := ledger_in_use()) is not None and bool(
-        ledger.read(_mark_id(run, run_id)).found
+        ledger.read(mark_id_of(run, run_id)).found
     )
 
 
@@ -146,7 +146,7 @@ def ledger_in_use() -> Ledger | None:
     return current_ledger() if is_needed else None
 
 
-def _mark_id(run: "Run", run_id: str) -> str:
+def mark_id_of(run: "Run", run_id: str) -> str:
     in_force = settings()
     call = Record("", namespace=in_force.namespace, run=run_id, conversation=run.conversation)
     call.tenant = run.tenant or in_force.tenant

@@ -5,9 +5,10 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from trueact import _failures
-from trueact._core.errors import Refused
+from trueact._core.errors import Refused, TrueactError
 from trueact._engine import attempt
 from trueact._engine.answers import signed
+from trueact._engine.context import dispatching, setting
 from trueact._engine.outcomes import Attempt
 from trueact._failures.conventions import is_pause
 from trueact._ledger.record import Ending
@@ -21,16 +22,29 @@ vetted: ContextVar["ToolCall | None"] = ContextVar("trueact_vetted", default=Non
 sending: ContextVar["ToolCall | None"] = ContextVar("trueact_sending", default=None)
 
 
-async def spend_approval(call: "ToolCall") -> Attempt | None:
-    """A person's yes is good for one call, so ask again now that it is known which call this is."""
-    await call.claim.save()  # So that only the caller that will send asks.
-    token = sending.set(call)
+async def last_word(call: "ToolCall") -> Attempt | None:
+    """Ask again, now that the call is known to be no replay.
+
+    A person's yes is good for one call, and a spec may have taken this one for a repeat.
+    """
+    claim, dispatch = call.claim, dispatching.get()
+    is_new = call.is_recorded and not (call.outer or claim.record.attempts or claim.was_refuted)
+    admit = dispatch.admit_as_new if dispatch and is_new else None
+    if not (admit or call.is_approved_by_a_person):
+        return None
+    await claim.save()  # So that only the caller that will send asks.
+    refused: TrueactError | None = None
     try:
-        refused = await refusal(call, call.claim.record.id)
-    finally:
-        with contextlib.suppress(ValueError):
-            sending.reset(token)
-    return None if refused is None else Attempt(Ending.NO_EFFECT, error=refused, label="Refused")
+        if admit:
+            await call.runtime.ask(admit)
+    except TrueactError as error:
+        refused = error
+    if call.is_approved_by_a_person and not refused:
+        with setting(sending, call):
+            refused = await refusal(call, claim.record.id)
+    if refused is None:
+        return None
+    return Attempt(Ending.NO_EFFECT, error=refused, label=type(refused).__name__)
 
 
 async def refusal(call: "ToolCall", reference: str) -> Refused | None:

@@ -8,6 +8,7 @@ from trueact._core.logs import log
 from trueact._ledger.damage import DamagedError
 from trueact._ledger.pauses_and_reviews import PausedRun
 from trueact._ledger.record import UNRESOLVED, Record, State, Stored
+from trueact._ledger.tally import Tally
 
 if TYPE_CHECKING:
     from trueact._ledger.interface import Ledger
@@ -50,19 +51,20 @@ def sweep(ledger: "Ledger", stuck: set[str] | None = None) -> int:
 
 def retire(ledger: "Ledger", record: Stored) -> bool:
     """Delete a finished record or cut it down to a tombstone, unless it is still needed."""
-    if not isinstance(record, Record):
-        return ledger.delete(record)
     if _is_needed(ledger, record):
         ledger.write(record, durable=False, whole=False)
         return False
-    if record.permanent and record.state is State.APPLIED and not record.provisional:
+    is_applied = record.state is State.APPLIED
+    if isinstance(record, Record) and record.permanent and is_applied and not record.provisional:
         return ledger.write(_tombstone(record), durable=False).stored
     return ledger.delete(record)
 
 
-def _is_needed(ledger: "Ledger", record: Record) -> bool:
+def _is_needed(ledger: "Ledger", entry: Stored) -> bool:
     try:
-        return _is_relied_on(ledger, record)
+        if isinstance(entry, Tally):
+            return ledger.read(entry.pause).found is not None
+        return isinstance(entry, Record) and _is_relied_on(ledger, entry)
     except DamagedError as error:  # The entry that would say cannot be read.
         error.entry.warn()
         return True

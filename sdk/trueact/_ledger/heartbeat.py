@@ -100,13 +100,13 @@ class Heartbeat:
                 return
 
     def _beat_until_idle(self) -> None:
-        self._sweep_if_due()
+        self.sweep_if_due()
         while leases := self._wait():
             now = time.monotonic()
             if any(now >= each.renewed + each.beat for each in leases):
                 # All but those just renewed go too, so that they share one round trip a beat.
                 self._try_to_renew([each for each in leases if now >= each.renewed + each.quiet])
-            self._sweep_if_due()
+            self.sweep_if_due()
 
     def _wait(self) -> list[_Lease]:
         """Until a lease is due, or a new one may be due sooner."""
@@ -168,7 +168,7 @@ class Heartbeat:
         is_kept = self._leases.get(lease.claim.owner) is lease
         return renewal(found, lease.claim) if is_kept and isinstance(found, Record) else None
 
-    def _sweep_if_due(self) -> None:
+    def sweep_if_due(self) -> None:
         if (now := time.monotonic()) >= self._next_sweep:
             self._next_sweep = now + _SWEEP_INTERVAL
             sweeper = threading.Thread(

@@ -43,11 +43,12 @@ from trueact._ledger.record import FINISHED, Record, Stored
 from trueact._ledger.sqlite_file import OpenFile, Turnstile
 from trueact._ledger.sqlite_locks import Guard
 from trueact._ledger.survey import Survey, refuse_if_sealed
+from trueact._ledger.tally import TALLIED
 
 _LOCK_TIMEOUT = 5.0
 _PAGE = 500
 _READ_TRIES = 1000  # One in thousands meets a checkpoint.
-_CLOSED = {*FINISHED, ANSWERED}
+_CLOSED = {*FINISHED, ANSWERED, TALLIED}
 # As bytes, since text that is not UTF-8 would fail the whole query.
 _COLUMNS = "id, version, updated_at, state, CAST(intent AS BLOB), CAST(progress AS BLOB)"
 _SELECT = f"SELECT {_COLUMNS} FROM records"

@@ -31,6 +31,7 @@ class Tally(Stored):
     earlier: dict[str, int] = field(default_factory=dict)  # How many calls came before, by tool.
     met: dict[str, bool] = field(default_factory=dict)  # By a digest of what a rule asks for.
     previous: str | None = None  # The last call's tool, if a forbidden edge starts there.
+    pause: str = ""  # The id that its last run's `PausedRun` would have. That keeps it.
 
     def listing(self) -> tuple[tuple[()], None, float]:
         return (), None, self.retention

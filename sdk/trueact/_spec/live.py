@@ -153,14 +153,23 @@ class Admission:
             event = "trueact.rule_refused" if is_refused else "trueact.rule_broken"
             log("warning", event, tool=self._name, rule=rule.id)
         if is_refused:
-            words = [f"Rule {r.id}: {r.text} {' '.join(how)}" for r, how in self._objections]
-            refusal = _refusal(self._name, self._given, self._policy, self._subject, words)
-            if failure is not None and not words:
+            _report_refusal(self._name, self._given, self._policy, self._subject)
+            refusal = _refusal(self._name, self._objections)
+            if failure is not None and not self._objections:
                 why = f"{refusal} Its rules need the conversation's earlier calls. {failure}"
                 raise (LedgerError if isinstance(failure, LedgerError) else ConfigError)(why)
             raise refusal
+        if self._tallies and self._tallies.repeats_another and not self._is_observing:
+            self._state.admit_as_new = functools.partial(self._admit_as_new, self._tallies)
         self._token = _passing.set(self._state)
         return self._returned
+
+    def _admit_as_new(self, tallies: Tallies) -> None:
+        objections = tallies.begin_as_new()
+        for rule, _ in objections:
+            log("warning", "trueact.rule_refused", tool=self._name, rule=rule.id)
+        if objections:
+            raise _refusal(self._name, objections)
 
     def _ending(self, error: BaseException | None) -> Callable[[], None]:
         """Take stock of the call, and give what is left to do on the ledger."""
@@ -236,10 +245,10 @@ def _text(value: Any) -> str:
         return ""
 
 
-def _refusal(
-    name: str, given: Mapping[str, Any], policy: Policy | None, subject: str, reasons: list[str]
-) -> Refused:
-    """Also gives the call its span and its entry in the run."""
+def _report_refusal(
+    name: str, given: Mapping[str, Any], policy: Policy | None, subject: str
+) -> None:
+    """Give the call its span and its entry in the run."""
 
     def body(**arguments: Any) -> None: ...
 
@@ -250,6 +259,10 @@ def _refusal(
     trace.began()
     call.report(entry, Delivery())
     trace.left()
+
+
+def _refusal(name: str, objections: Objections) -> Refused:
+    reasons = (f"Rule {rule.id}: {rule.text} {' '.join(how)}" for rule, how in objections)
     error = Refused("\n".join([f"{name} was refused. Nothing was sent.", *reasons]))
     error.tool = name
     return error

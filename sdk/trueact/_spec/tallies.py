@@ -16,6 +16,7 @@ from trueact._core.limits import MAX_HISTORY
 from trueact._core.policy import Policy, key_of
 from trueact._core.settings import Settings, settings
 from trueact._engine.identity import conversation_hash
+from trueact._engine.paused import mark_id_of
 from trueact._engine.run import Run
 from trueact._engine.salt import salt_in
 from trueact._ledger.interface import Ledger
@@ -51,6 +52,8 @@ class Tallies:
         self._rules = [rule for rule in rules if rule.to or is_among(tool, named_by(rule))]
         self.is_ruled = any(is_among(tool, named_by(rule)) for rule in rules)
         self.is_shared = run._given_conversation is not None
+        self.repeats_another = False  # It was let through as the repeat of another request.
+        self._subject, self._may_repeat = subject, True
         self._previous: dict[str, str | None] = {}  # As found, in each tally that it has changed.
 
     def begin(self, is_refused: bool, is_observing: bool) -> Objections:
@@ -61,7 +64,7 @@ class Tallies:
             places.setdefault(self._place(rule, self._arguments), []).append(rule)
         if not places:
             return []
-        self._me = self._me._replace(subject=digest(self._salt, self._me.subject)[:16])
+        self._me = self._me._replace(subject=digest(self._salt, self._subject)[:16])
         seen = [(self._read(place), rules) for place, rules in places.items()]
         found = [each for tally, rules in seen for each in self._judge(tally, rules)[1]]
         if (found or is_refused) and not is_observing:
@@ -85,6 +88,11 @@ class Tallies:
         if lost:
             self.end(None, is_undone=True)
         return lost or found
+
+    def begin_as_new(self) -> Objections:
+        self.end(None, is_undone=True)
+        self._may_repeat = False
+        return self.begin(is_refused=False, is_observing=False)
 
     def meet(self, met: list[tuple[Rule, Arguments, bool]], is_stale: bool) -> None:
         """A stale result, as a replay's is, never replaces another."""
@@ -119,6 +127,7 @@ class Tallies:
         first = self._repeated(tally)
         if first is not None:
             askers = {each.asker for each in tally.latest if each.first == first}
+            self.repeats_another |= me.asker not in askers
             # If it has been undone since, it will run again. It does not count against itself.
             if not (policy and policy.postcondition and me.asker and me.asker not in askers):
                 return first, []
@@ -141,7 +150,7 @@ class Tallies:
         """With no policy a repeat would be sent, so it is a second call even on a resume."""
         me, policy, key = self._me, self._policy, key_of(self._policy)
         alike = [each for each in tally.latest if each.subject == me.subject]
-        if policy is None or not alike:
+        if policy is None or not (alike and self._may_repeat):
             return None
         for each in alike:
             if me.asker and (each.run, each.asker) == (me.run, me.asker):
@@ -208,11 +217,12 @@ class Tallies:
             if tally.progress() == before:
                 return
             tally.namespace, tally.retention = self._settings.namespace, self._settings.retention
+            tally.pause = mark_id_of(self._run, self._run.id)
             if self._ledger.write(tally, durable=True).stored:
                 break
             tally = self._read(tally.id)
         if self.is_shared:  # An agent with no protected tool has no heartbeat to do it.
-            self._ledger.heartbeat._sweep_if_due()
+            self._ledger.heartbeat.sweep_if_due()
 
 
 def named_by(rule: Rule) -> tuple[str, ...]:

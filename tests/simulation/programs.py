@@ -131,7 +131,10 @@ class Program(Wishes):
 
     def may_see(self, caller, makers):
         """A wish that was sent has its own result. Any other may share an identical call's."""
-        if self.is_each_meant or self.world.done_for(caller.wish):
+        # A resend of an earlier wish's call, which had no effect, stays that one's.
+        senders = {sent.key: each.wish for each in self.workers[::-1] for sent in each.sends}
+        own = any(senders[each.key] is caller.wish for each in self.world.done_for(caller.wish))
+        if self.is_each_meant or own:
             return caller.wish in makers
         return any(self.call_for(each) == self.call_for(caller.wish) for each in makers)
 

@@ -13,7 +13,7 @@ async def replay_quietly(real, *facts):
     return intent.Wish.SAME
 
 
-async def take_as_confirmed(real, call):
+def take_as_confirmed(real, call):
     return True
 
 

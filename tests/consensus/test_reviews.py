@@ -11,15 +11,16 @@ from pydantic import SecretStr
 
 import trueact
 from tests.consensus.test_panel import Says, panel_of
+from tests.ledger.workers import forked, status_of
 from tests.support import servers
 from tests.support.command import command
 from tests.support.flavours import eventually, in_background
-from tests.support.telemetry import run_script
 from trueact import ConfigError, LedgerError, Refused, calls
 from trueact._ledger.urls import current_ledger
 from trueact.consensus import (
     Decision,
     NeedsReview,
+    Panel,
     TrackRecord,
     Vote,
     find_reviews,
@@ -78,20 +79,15 @@ def test_a_question_queues_once_and_a_persons_answer_holds_for_its_tenant(any_le
     assert find_reviews(include_resolved=True) == []
 
 
-def test_a_review_outlives_kill_9_and_is_resolved_from_the_command_line():
-    out, _ = run_script(
-        """
-        import os
-        from trueact.consensus import NeedsReview, Panel
-        try:
-            Panel({"a": lambda _: 41, "b": lambda _: 42}).ask("6 x 7?\\x1b[2J")
-        except NeedsReview as error:
-            print(error.reference, flush=True)
-            os.kill(os.getpid(), 9)
-        """,
-        status=-signal.SIGKILL,
-    )
-    reference = out.strip()
+def test_a_review_outlives_kill_9_and_is_resolved_from_the_command_line(tmp_path):
+    def ask_and_die():
+        with pytest.raises(NeedsReview) as error:
+            Panel({"a": lambda _: 41, "b": lambda _: 42}).ask("6 x 7?\x1b[2J")
+        (tmp_path / "reference").write_text(error.value.reference)
+        signal.raise_signal(signal.SIGKILL)
+
+    assert status_of(forked(ask_and_die)) == -signal.SIGKILL
+    reference = (tmp_path / "reference").read_text()
     assert [each["id"] for each in json.loads(cli("list", "--json"))] == [reference]
     for shown in (cli("list"), cli("show", reference[:6])):
         assert "6 x 7?" in shown

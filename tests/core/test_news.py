@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 import trueact
 from tests.core.test_pending import Carrier
+from tests.ledger.workers import forked, status_of
 from tests.support.bank import Bank, charging
 from tests.support.flavours import eventually
 from tests.support.telemetry import run_script
@@ -131,13 +132,11 @@ class TestOnChange:
         in_doubt(charge)
         eventually(lambda: heard == ["in_doubt"] * 2)
 
+    @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
     def test_hears_of_a_crash_and_leaves_its_lease_lapsed(self, heard):
-        script = """
-            import os, signal, trueact
-            trueact.verified(name="pay")(lambda: os.kill(os.getpid(), signal.SIGKILL))()
-        """
-        run_script(script, status=-signal.SIGKILL, TRUEACT_LEASE=0.2)
         trueact.configure(lease=0.2)
+        pay = verified(name="pay")(lambda: signal.raise_signal(signal.SIGKILL))
+        assert status_of(forked(pay)) == -signal.SIGKILL
         self.listen(heard)
         eventually(lambda: heard)
         _changes._herald.announce()

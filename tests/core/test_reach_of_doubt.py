@@ -11,6 +11,7 @@ import pytest
 import trueact
 from tests.ledger.conftest import cluster, pgbouncer, postgres, url, valkey  # noqa: F401
 from tests.ledger.stores import on
+from tests.ledger.workers import forked
 from tests.support.asking import reply
 from tests.support.bank import Bank
 from tests.support.flavours import eventually, in_background
@@ -162,8 +163,7 @@ def test_each_of_several_doubts_holds_its_own_rewording(url):  # noqa: F811
 )
 def test_a_call_whose_worker_has_just_died_is_held_too(url, conversation, memo, error):  # noqa: F811
     trueact.configure(ledger=url, lease=1)
-    fork = multiprocessing.get_context("fork")
-    paid, parent = fork.Value("i"), os.getpid()
+    paid, parent = multiprocessing.get_context("fork").Value("i"), os.getpid()
 
     @verified
     def pay(order, memo):
@@ -175,9 +175,7 @@ def test_a_call_whose_worker_has_just_died_is_held_too(url, conversation, memo, 
         with trueact.run("first", "chat"):
             pay("a", "rent")
 
-    worker = fork.Process(target=work)
-    worker.start()
-    worker.join(30)
+    forked(work).join(30)
     with trueact.run("second", conversation):
         with pytest.raises(error):
             pay("a", memo)
@@ -187,16 +185,14 @@ def test_a_call_whose_worker_has_just_died_is_held_too(url, conversation, memo, 
 
 def test_a_dead_workers_call_stays_held_however_many_follow():
     trueact.configure(lease=0.05)
-    fork, parent = multiprocessing.get_context("fork"), os.getpid()
+    parent = os.getpid()
     pay = verified(name="pay")(lambda order, memo: os.getpid() == parent or os._exit(1))
 
     def work():
         with trueact.run(conversation="chat"):
             pay("a", "rent")
 
-    worker = fork.Process(target=work)
-    worker.start()
-    worker.join(30)
+    forked(work).join(30)
     eventually(lambda: not calls.find("running")[0].live)
     trueact.configure(lease=15)
     with trueact.run(conversation="chat"):

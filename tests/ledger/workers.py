@@ -3,13 +3,43 @@
 import multiprocessing
 import os
 import signal
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
+from multiprocessing.connection import wait
 
 from tests.ledger import shop
 from tests.support.flavours import eventually
 from trueact._ledger.sqlite_file import Turnstile
 
 multiprocessing.get_context("forkserver").set_forkserver_preload(["tests.ledger.workers", "pytest"])
+
+
+def forked(function, *args):
+    """Start `function` in a copy of this process, which has nothing left to import."""
+    process = multiprocessing.get_context("fork").Process(target=function, args=args, daemon=True)
+    process.start()
+    return process
+
+
+def status_of(process):
+    process.join(120)
+    return process.exitcode
+
+
+class Victim:
+    """A forked process that a server's thread kills."""
+
+    def __init__(self):
+        self._process = Future()
+
+    def run(self, function):
+        self._process.set_result(process := forked(function))
+        assert status_of(process) == -signal.SIGKILL
+
+    def kill(self):
+        process = self._process.result(120)
+        process.kill()
+        wait([process.sentinel])
 
 
 class Workers:
@@ -37,14 +67,12 @@ class Worker:
         self.receipt = shop.receipt_of(process.pid)
 
     def answer(self):
-        self.process.join(120)
-        assert self.process.exitcode == 0
+        assert status_of(self.process) == 0
         (answer,) = shop.entries(f"answer-{self.pid}")
         return answer
 
     def dies(self):
-        self.process.join(120)
-        assert self.process.exitcode == -signal.SIGKILL
+        assert status_of(self.process) == -signal.SIGKILL
 
     def waits(self):
         eventually(shop.path("waiting").exists, 120)

@@ -1,13 +1,12 @@
 import contextlib
 import itertools
-import subprocess
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import requests
 
+import trueact
+from tests.ledger.workers import Victim
 from tests.services import tools
 from tests.services.fronts import TOKEN, Front, SlackMock, StripeMock, passing_to
 from tests.support import servers
@@ -32,16 +31,14 @@ class World:
 
     def crash(self, fault):
         """Make the call in another process, which is killed as it waits for the reply."""
-        words = [self.name, self.front.url, self.token, self.where]
 
-        def kill():
-            child.kill()
-            child.wait()
+        def call():
+            trueact.configure(lease=0.1)
+            tools.call(self.tool(), self.where)
 
-        self.front.faults, self.front.on_loss = [fault], kill
-        with subprocess.Popen([sys.executable, Path(tools.__file__), *words]) as child:
-            pass
-        assert child.returncode == -9
+        victim = Victim()
+        self.front.faults, self.front.on_loss = [fault], victim.kill
+        victim.run(call)
 
 
 @pytest.fixture

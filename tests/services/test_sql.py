@@ -4,11 +4,8 @@ import asyncio
 import contextlib
 import inspect
 import sqlite3
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import psycopg
@@ -17,6 +14,7 @@ import sqlalchemy
 from sqlalchemy import orm
 
 import trueact
+from tests.ledger.workers import Victim
 from tests.services import commits
 from tests.services.commits import INSERT, CommitRelay
 from tests.support import servers
@@ -29,17 +27,6 @@ from trueact.services import _sql, _sql_markers
 from trueact.services._sql_writes import MarkedWrites
 
 STYLES = ["plain", "block", "plain_async", "core", "session", "session_async", "asyncpg"]
-CHILD = """
-import sys, trueact
-from tests.services import commits
-from trueact import services
-source, place = commits.plain(sys.argv[1])
-def order(name: str) -> None:
-    {}
-    place()
-order.trueact_id = "shop"
-trueact.verified(services.sql(source), key="name", name="order")(order)("A")
-"""
 
 
 class Shop:
@@ -128,45 +115,44 @@ def test_with_no_protection_a_retry_orders_twice(shop):
     assert shop.count() == 2
 
 
-def killed(shop, fault, monkeypatch, first="pass", **options):
+def killed(shop, fault, first=lambda: None, **options):
     """A worker gets SIGKILL at the fault. Its successor's tool is returned."""
-    monkeypatch.setenv("TRUEACT_LEASE", "0.3")
-    shop.relay.fault, root = fault, Path(__file__).parents[2]
-    with subprocess.Popen([sys.executable, "-c", CHILD.format(first), shop.url], cwd=root) as child:
-        shop.relay.on_fault = lambda: (child.kill(), child.wait())
-        assert child.wait(120) == -9
-    eventually(lambda: not any(entry.live for entry in calls.find()), 60)
 
     def order(name: str) -> None:
+        first()
         shop.insert()
 
-    order.trueact_id = "shop"
+    order.trueact_id, victim = "shop", Victim()
+    trueact.configure(lease=0.3)
+    shop.relay.fault, shop.relay.on_fault = fault, victim.kill
+    victim.run(lambda: shop.tool(order, key="name", name="order")("A"))
+    eventually(lambda: not any(entry.live for entry in calls.find()), 60)
     return shop.tool(order, key="name", name="order", **options)
 
 
-def test_a_worker_killed_before_its_commit_arrives(shop, monkeypatch):
-    order = killed(shop, "lost_request", monkeypatch)
+def test_a_worker_killed_before_its_commit_arrives(shop):
+    order = killed(shop, "lost_request")
     assert shop.count() == 0
     order("A")
     assert (shop.count(), calls.find()) == (1, [])
 
 
-def test_a_worker_killed_once_its_commit_is_made(shop, monkeypatch):
-    order = killed(shop, "lost_reply", monkeypatch, one_write=True)
+def test_a_worker_killed_once_its_commit_is_made(shop):
+    order = killed(shop, "lost_reply", one_write=True)
     assert [entry.state for entry in calls.verify()] == ["applied"]
     order("A")
     assert (shop.count(), calls.find()) == (1, [])
 
 
-def test_a_commit_alone_does_not_show_that_a_killed_tool_was_done(shop, monkeypatch):
-    order = killed(shop, "lost_reply", monkeypatch)
+def test_a_commit_alone_does_not_show_that_a_killed_tool_was_done(shop):
+    order = killed(shop, "lost_reply")
     with pytest.raises(InDoubt, match="one_write=True"):
         order("A")
     assert shop.count() == 1
 
 
-def test_a_worker_killed_after_another_write_is_not_sent_again(shop, monkeypatch, tmp_path):
-    order = killed(shop, "lost_request", monkeypatch, f"open({str(tmp_path / 'label')!r}, 'w')")
+def test_a_worker_killed_after_another_write_is_not_sent_again(shop, tmp_path):
+    order = killed(shop, "lost_request", lambda: (tmp_path / "label").write_text(""))
     with pytest.raises(InDoubt):
         order("A")
     assert shop.count() == 0

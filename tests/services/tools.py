@@ -1,6 +1,4 @@
-"""Tools as people write them. Run as a script, it makes one call, and can be killed."""
-
-import sys
+"""Tools as people write them."""
 
 import trueact
 from trueact import services, verified
@@ -65,9 +63,3 @@ def tool_for(service, url, token, /, **options):
 def call(tool, where):
     with trueact.run("the same run"):
         return tool(where)
-
-
-if __name__ == "__main__":
-    trueact.configure(lease=0.1)
-    *settings, where = sys.argv[1:]
-    call(tool_for(*settings), where)

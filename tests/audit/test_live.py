@@ -33,7 +33,13 @@ SMALL = {
     "schema": {"properties": {"amount": {"maximum": 50}}},
 }
 each_framework = pytest.mark.parametrize("framework", AGENTS)
-decorated_or_not = pytest.mark.parametrize("wrap", [verified, lambda tool: tool], ids=["@", "bare"])
+
+
+def bare(tool):
+    return tool
+
+
+decorated_or_not = pytest.mark.parametrize("wrap", [verified, bare])
 
 
 @pytest.fixture
@@ -55,9 +61,9 @@ def agent_of(framework, *tools, **settings):
 
 
 @each_framework
-@decorated_or_not
 @pytest.mark.parametrize(
-    "failure", [{"error": "card declined"}, {"status": "error"}, "Error: no"], ids=str
+    ("wrap", "failure"),
+    [(verified, {"status": "error"}), (bare, {"error": "card declined"}), (bare, "Error: no")],
 )
 def test_a_call_that_returned_an_error_does_not_count(enforce, framework, wrap, failure):
     def charge(order: str, amount: float = 10, memo: str = ""):

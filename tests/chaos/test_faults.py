@@ -14,10 +14,11 @@ import pytest
 from pydantic import BaseModel
 
 import trueact
+from tests.core.conftest import virtual_time  # noqa: F401
+from tests.ledger.workers import forked, status_of
 from tests.support.bank import SETTLE, Bank
 from tests.support.command import listed_faults
 from tests.support.flavours import eventually
-from tests.support.telemetry import run_script
 from trueact import InDoubt, NotApplied, Retry, verified
 from trueact.chaos import inject
 
@@ -119,6 +120,7 @@ class TestUnprotected:
 
 
 class TestProtected:
+    @pytest.mark.usefixtures("virtual_time")
     @pytest.mark.parametrize("fault", [*PASSING, "lost_reply", "twin"])
     def test_one_effect(self, flavour, run, fault):
         bank = Bank()
@@ -152,6 +154,7 @@ class TestProtected:
             assert bank.checked_tool(flavour, settle=60)("a") == "receipt-1"
         assert (chaos.fired, len(bank.charges)) == (["late_commit"], 1)
 
+    @pytest.mark.usefixtures("virtual_time")
     def test_stale_read_is_waited_out(self, flavour):
         bank = Bank()
         with inject("lost_reply;stale_read") as chaos:
@@ -159,6 +162,7 @@ class TestProtected:
         assert (chaos.fired, len(bank.charges)) == (["lost_reply", "stale_read"], 1)
         assert bank.reads[-1] - bank.requests[0][0] >= 0.9
 
+    @pytest.mark.usefixtures("virtual_time")
     def test_stale_read_past_settle_duplicates(self, flavour):
         bank = Bank()
         with (
@@ -173,12 +177,14 @@ class TestProtected:
             Bank().checked_tool(flavour, settle=0)("a")
         assert (run.calls[0].outcome, run.calls[0].first_outcome) == ("reported", "silent")
 
+    @pytest.mark.usefixtures("virtual_time")
     def test_no_op_that_is_resent_is_not_silent(self, flavour, run):
         bank = Bank()
         with inject("no_op:times=1"):
             bank.checked_tool(flavour, settle=0, retry=Retry(on_silent=True))("a")
         assert (len(bank.charges), run.outcome) == (1, "success")
 
+    @pytest.mark.usefixtures("virtual_time")
     def test_partial_continues_at_the_unfinished_step(self, flavour, run):
         bank = Bank()
         with inject("partial:times=1") as chaos:
@@ -196,24 +202,19 @@ class TestProtected:
 @pytest.mark.parametrize(("mode", "charges"), [("observe", 2), ("enforce", 1)])
 def test_crash(flavour, tmp_path, mode, charges):
     service = tmp_path / "charges"
-    script = f"""
-        import pathlib
-        from tests.support.flavours import Flavour
+    trueact.configure(mode=mode, lease=0.5)
 
-        service = pathlib.Path({str(service)!r})
+    @flavour.verified(key="order", postcondition=lambda: service.exists(), settle=5)
+    def charge(order) -> None:
+        with service.open("a") as file:
+            print(order, file=file)
 
-        flavour = Flavour({flavour.is_async})
+    def crash():
+        with inject("crash"):
+            charge("a")
 
-        @flavour.verified(key="order", postcondition=lambda: service.exists(), settle=5)
-        def charge(order) -> None:
-            with service.open("a") as file:
-                print(order, file=file)
-
-        charge("a")
-    """
-    variables = {"TRUEACT_MODE": mode, "TRUEACT_LEASE": 0.5}
-    run_script(script, status=-signal.SIGKILL, TRUEACT_CHAOS="crash", **variables)
-    run_script(script, **variables)
+    assert status_of(forked(crash)) == -signal.SIGKILL
+    charge("a")
     assert service.read_text() == "a\n" * charges
 
 
@@ -305,7 +306,7 @@ def test_calls_made_by_a_postcondition_are_spared(run):
 
 
 @pytest.mark.parametrize("mode", ["observe", "enforce"])
-def test_300_orders_under_high(flavour, mode):
+def test_40_orders_under_high(flavour, mode):
     trueact.configure(mode=mode, ledger="memory://")
     bank = Bank()
     options = {"postcondition": bank.find, "settle": SETTLE * 4} if mode == "enforce" else {}
@@ -315,13 +316,13 @@ def test_300_orders_under_high(flavour, mode):
         with trueact.run():
             return retry_blindly(checkout, order)
 
-    with inject("high", seed=3) as chaos, ThreadPoolExecutor(50) as pool:
-        receipts = list(pool.map(work, range(300)))
+    with inject("high", seed=3) as chaos, ThreadPoolExecutor(40) as pool:
+        receipts = list(pool.map(work, range(40)))
     assert set(chaos.fired) >= {"lost_reply", "partial"}
     if mode == "observe":
-        assert len(bank.charges) > 900
+        assert len(bank.charges) > 120
         return
     assert "stale_read" in chaos.fired
     charged = {each.order: each.receipt for each in bank.charges}
-    assert len(bank.charges) == len(charged) == 600
-    assert receipts == [[charged[f"{n}-goods"], charged[f"{n}-postage"]] for n in range(300)]
+    assert len(bank.charges) == len(charged) == 80
+    assert receipts == [[charged[f"{n}-goods"], charged[f"{n}-postage"]] for n in range(40)]

@@ -85,12 +85,18 @@ class TestSeeds:
         assert [True, False, False] in in_order.values()  # A repeat gets a new draw.
 
     def test_another_process_agrees(self):
-        script = f"""
-            from {__name__} import fails
-            print([n for n in range(60) if fails(n)])
+        script = """
+            from trueact import Retry, verified
+
+            fetch = verified(name="fetch", kind="read", retry=Retry(attempts=1))(lambda item: item)
+            for n in range(60):
+                try:
+                    fetch(n)
+                except OSError:
+                    print(n)
         """
         out, err = run_script(script, TRUEACT_CHAOS=self.SPEC, TRUEACT_CHAOS_SEED=7)
-        assert out == f"{failures(self.SPEC, 60, seed=7)}\n"
+        assert [*map(int, out.split())] == failures(self.SPEC, 60, seed=7)
         assert err.count("CHAOS IS ON") == 1
 
     def test_a_bad_seed(self, monkeypatch):

@@ -18,12 +18,12 @@ import stripe
 import urllib3
 
 PATIENT = 30
-_TLS = ssl.create_default_context()  # Loading the system's certificates for each call is slow.
+TLS = ssl.create_default_context()  # Loading the system's certificates for each call is slow.
 _AWS = botocore.session.Session()
 
 
 def with_urllib(url, timeout=PATIENT):
-    with urllib.request.urlopen(url, b"{}", timeout, context=_TLS) as response:
+    with urllib.request.urlopen(url, b"{}", timeout, context=TLS) as response:
         return json.loads(response.read())
 
 
@@ -35,19 +35,19 @@ def with_requests(url, timeout=PATIENT, retries=0, method="POST"):
     return response.json()
 
 
-def with_urllib3(url, timeout=PATIENT, retries=False, method="POST", tls=_TLS):
+def with_urllib3(url, timeout=PATIENT, retries=False, method="POST", tls=TLS):
     with urllib3.PoolManager(ssl_context=tls) as pool:
         return pool.request(method, url, json={}, timeout=timeout, retries=retries).json()
 
 
 def with_httpx(url, timeout=PATIENT, library=httpx, follow=False):
-    with library.Client(verify=_TLS, timeout=timeout, follow_redirects=follow) as client:
+    with library.Client(verify=TLS, timeout=timeout, follow_redirects=follow) as client:
         return client.post(url, json={}).raise_for_status().json()
 
 
 def with_async_httpx(url, timeout=PATIENT, library=httpx, follow=False):
     async def send():
-        options = {"verify": _TLS, "timeout": timeout, "follow_redirects": follow}
+        options = {"verify": TLS, "timeout": timeout, "follow_redirects": follow}
         async with library.AsyncClient(**options) as client:
             return (await client.post(url, json={})).raise_for_status().json()
 
@@ -69,7 +69,7 @@ def with_aiohttp(url, timeout=PATIENT, method="POST", **limits):
 
 
 def with_openai(url, timeout=PATIENT, retries=0):
-    http = openai.DefaultHttpxClient(verify=_TLS)
+    http = openai.DefaultHttpxClient(verify=TLS)
     options = {"timeout": timeout, "max_retries": retries, "http_client": http}
     with openai.OpenAI(api_key="dummy", base_url=url, **options) as client:
         return client.post("/batches", body={}, cast_to=object)

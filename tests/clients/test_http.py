@@ -214,6 +214,7 @@ class TestRetryAfter:
 
 @pytest.mark.usefixtures("run")
 class TestInATool:
+    @pytest.mark.usefixtures("trueact_sandbox")
     @pytest.mark.parametrize("client", RAISING)
     def test_a_429_is_resent_and_a_lost_reply_is_not(self, serve, client):
         peer = serve(reply(429), "close", reply(200))

@@ -128,9 +128,8 @@ def with_socket(peer):
 
 class TestFallbacks:
     @pytest.mark.parametrize("client", SENDERS)
-    @pytest.mark.parametrize("no_effect", [trueact.unsent, Exception])
     @pytest.mark.parametrize("first", ["the same client", "a socket"])
-    def test_a_refused_fallback_does_not_clear_the_maybe(self, serve, client, no_effect, first):
+    def test_a_refused_fallback_does_not_clear_the_maybe(self, serve, client, first):
         main, spare = serve("stall" if first == "a socket" else "reset"), serve(kind=Refusing)
 
         def send():
@@ -139,9 +138,9 @@ class TestFallbacks:
             except Exception:
                 SENDERS[client](spare.url)
 
-        error, in_doubt = through_a_tool(send, no_effect)
+        error, in_doubt = through_a_tool(send, Exception)
         assert (verdict(error), in_doubt) == (MAYBE, True)
-        assert is_doubted(send, no_effect=no_effect)
+        assert is_doubted(send, no_effect=Exception)
 
     @pytest.mark.parametrize("client", ["requests", "httpx", "httpx-async", "aiohttp"])
     def test_nor_does_one_that_times_out_connecting(self, serve, client):

@@ -10,6 +10,7 @@ import pytest
 from google import genai
 
 from tests.clients.peers import Refusing, reply
+from tests.clients.senders import TLS
 from tests.clients.verdicts import MAYBE, REJECTED, RETRY, judge, raised, verdict
 from trueact import _failures
 
@@ -17,20 +18,20 @@ ASK = {"model": "m", "max_tokens": 9, "messages": [], "stream": True}
 
 
 def with_openai(url):
-    with openai.OpenAI(api_key="k", base_url=url, max_retries=0) as client:
+    http = openai.DefaultHttpxClient(verify=TLS)
+    with openai.OpenAI(api_key="k", base_url=url, max_retries=0, http_client=http) as client:
         list(client.chat.completions.create(**ASK))
 
 
 def with_anthropic(url, retries=0):
-    with anthropic.Anthropic(api_key="k", base_url=url, max_retries=retries) as client:
+    options = {"max_retries": retries, "http_client": anthropic.DefaultHttpxClient(verify=TLS)}
+    with anthropic.Anthropic(api_key="k", base_url=url, **options) as client:
         list(client.messages.create(**ASK))
 
 
-def with_gemini(url, retries=0):
-    retry = {"attempts": retries + 1} if retries else None
-    with genai.Client(
-        api_key="k", http_options={"base_url": url, "retry_options": retry}
-    ) as client:
+def with_gemini(url):
+    tls = {"client_args": {"verify": TLS}, "async_client_args": {"verify": TLS, "ssl": TLS}}
+    with genai.Client(api_key="k", http_options={"base_url": url, **tls}) as client:
         list(client.models.generate_content_stream(model="m", contents="Hello."))
 
 

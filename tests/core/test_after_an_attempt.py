@@ -43,6 +43,7 @@ def test_without_protection_a_retry_duplicates_and_a_no_op_passes():
     assert [charge.order for charge in bank.charges] == ["a", "a"]
 
 
+@pytest.mark.usefixtures("virtual_time")
 class TestReturned:
     def test_holding_costs_one_read(self, flavour, run):
         bank = Bank()
@@ -127,6 +128,7 @@ class TestReturned:
             charge("a")
 
 
+@pytest.mark.usefixtures("virtual_time")
 class TestAmbiguous:
     def test_holding_recovers_the_result(self, flavour, run):
         bank = Bank("lost_reply", lag=0.05)
@@ -142,12 +144,12 @@ class TestAmbiguous:
         assert len(first_key) == 36
         assert any(first + 0.4 <= read < second for read in bank.reads)
 
-    def test_a_read_counts_from_when_it_began(self, flavour):
+    def test_a_read_counts_from_when_it_began(self, flavour, trueact_sandbox):
         bank = Bank("lost_reply", lag=0.1)
 
         def slow_read(order):
             seen = bank.find(order)
-            time.sleep(0.4)
+            trueact_sandbox.sleep(0.4)
             return seen
 
         bank.tool(flavour, postcondition=slow_read, settle=0.3)("a")
@@ -209,7 +211,7 @@ class TestAmbiguous:
         assert len(bank.requests) == 1
         assert reads[-1] - began >= 5
 
-    def test_with_no_settle_a_returned_absence_is_in_doubt_too(self, flavour, trueact_sandbox):
+    def test_with_no_settle_a_returned_absence_is_in_doubt_too(self, flavour):
         bank = Bank("no_op")
         charge = bank.checked_tool(flavour, settle=None, retry=Retry(on_silent=True))
         for _ in range(2):
@@ -297,6 +299,7 @@ class TestAmbiguous:
         assert checked == [[1, 2]] * 3
 
 
+@pytest.mark.usefixtures("virtual_time")
 class TestLostResult:
     def tool(self, flavour, annotation):
         sent = []
@@ -318,6 +321,7 @@ class TestLostResult:
         assert run.outcome == "success"
 
 
+@pytest.mark.usefixtures("virtual_time")
 class TestOwnError:
     def test_applied_recovers_the_result(self, flavour):
         bank = Bank(("after", Declined()))
@@ -450,6 +454,7 @@ class TestOwnError:
         assert book() == "booked"
 
 
+@pytest.mark.usefixtures("virtual_time")
 class TestNoEffect:
     def test_is_released_without_asking(self, flavour):
         class SerializationFailure(Exception):
@@ -528,6 +533,7 @@ class Signup:
 
 
 @pytest.mark.parametrize("error", [None, TimeoutError(), Declined()])
+@pytest.mark.usefixtures("virtual_time")
 class TestPartialAndConflict:
     def test_repair_finishes_it(self, flavour, error):
         service = Signup(error)
@@ -564,7 +570,7 @@ class TestPartialAndConflict:
         service.tool(flavour, postcondition=check, repair=service.welcome, settle=30)("ann")
         assert service.welcomes == 1
 
-    def test_with_no_settle_nothing_is_repaired(self, flavour, error, trueact_sandbox):
+    def test_with_no_settle_nothing_is_repaired(self, flavour, error):
         service = Signup(error)
         with pytest.raises(PartlyApplied):
             service.tool(flavour, repair=service.welcome, settle=None)("ann")
@@ -580,6 +586,7 @@ class TestPartialAndConflict:
         assert run.calls[0].effect == "conflict"
 
 
+@pytest.mark.usefixtures("virtual_time")
 class TestKinds:
     def test_keyed_resends_freely(self, flavour):
         bank = Bank("lost_reply", "lost_request", honours_keys=True)
@@ -794,6 +801,7 @@ class TestTimeout:
 GraphBubbleUp = type("GraphBubbleUp", (Exception,), {"__module__": "langgraph.errors"})
 
 
+@pytest.mark.usefixtures("virtual_time")
 class TestPause:
     def test_passes_through_and_runs_on_resume(self, flavour, run):
         pause = GraphBubbleUp()

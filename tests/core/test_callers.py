@@ -283,28 +283,26 @@ WORKER = """
 import os, sys, types, trueact
 
 class Shop:
-    def __init__(self, account):
+    def __init__(self, **account):
         self.session_id, self.sent, self.cache = os.urandom(4).hex(), os.getpid(), {}
-        {attribute}
+        vars(self).update(account)
 
     @trueact.verified(key="order")
     def refund(self, order):
         return sys.argv[1]
 
-try:
-    print(Shop(sys.argv[1]).refund("a"))
-except trueact.ConfigError:
-    print("refused")
+client = types.SimpleNamespace(api_key=sys.argv[1])
+for order, shop in ("a", Shop(shop=sys.argv[1])), ("b", Shop(client=client)):
+    try:
+        print(shop.refund(order))
+    except trueact.ConfigError:
+        print("refused")
 """
 
 
-@pytest.mark.parametrize(
-    "attribute", ["self.shop = account", "self.client = types.SimpleNamespace(api_key=account)"]
-)
-def test_objects_for_different_accounts_share_no_record_across_processes(attribute, tmp_path):
-    script = WORKER.replace("{attribute}", attribute)
+def test_objects_for_different_accounts_share_no_record_across_processes():
     said = [
-        subprocess.check_output([sys.executable, "-c", script, account], text=True).strip()
+        subprocess.check_output([sys.executable, "-c", WORKER, account], text=True).split()
         for account in ("europe", "america", "europe")
     ]
-    assert said == ["europe", "refused", "europe"]
+    assert said == [["europe"] * 2, ["refused"] * 2, ["europe"] * 2]

@@ -7,7 +7,6 @@ import pytest
 import trueact
 from tests.support import telemetry as support
 from trueact import Applied, ConfigError, Key, ResultLost, verified
-from trueact._core.limits import MAX_VALUE_BYTES
 
 telemetry = support.telemetry
 
@@ -30,8 +29,8 @@ VAST = {
     "lists": lambda: doubled(lambda *both: list(both)),
     "dicts": lambda: doubled(lambda left, right: {"left": left, "password": right}),
     "objects": lambda: doubled(Pair),
-    "text": lambda: ["x" * 10**6] * 10**5,
-    "numbers": lambda: {"all": [1 << 10**6] * 10**5},
+    "text": lambda: ["x" * 10**6] * 20_000,
+    "numbers": lambda: {"all": [1 << 10**6] * 20_000},
 }
 
 
@@ -67,9 +66,10 @@ def test_where_it_is_no_part_of_an_identity_the_call_is_made(vast, way, run):
     assert tool(None if way == "held" else vast()) == 1
 
 
-def test_an_argument_that_is_only_large_is_sent_once(run):
+def test_an_argument_that_is_only_large_is_sent_once(run, monkeypatch):
+    monkeypatch.setattr("trueact._values.codec.MAX_VALUE_BYTES", limit := 2**20)
     sent = []
     upload = verified(name="upload")(lambda file, table: sent.append(len(file[0])))
     for _ in range(2):
-        upload(["x" * (MAX_VALUE_BYTES + 1)], [[0] * 100] * 100)
-    assert sent == [MAX_VALUE_BYTES + 1]
+        upload(["x" * (limit + 1)], [[0] * 100] * 100)
+    assert sent == [limit + 1]

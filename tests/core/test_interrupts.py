@@ -23,16 +23,22 @@ pytestmark = [
 ]
 
 
+def place_of(frame):
+    """Not by `f_code`, which is slow to hash, and runs the audit hooks each time it is read."""
+    return frame.f_globals.get("__name__"), frame.f_lineno, frame.f_lasti
+
+
 def interrupt(call, tried):
     """Raise at the first new point: an entry to a Python function, or a return from a C one."""
     reached = []
 
     def hook(frame, event, argument):
+        if event not in ("call", "c_return"):
+            return
         # Python 3.14 runs handlers between taking a lock and entering its `with`, and so leaks it.
         if event == "c_return" and argument.__qualname__.lower().endswith("lock.__enter__"):
             return
-        point = event, frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti
-        if event in ("call", "c_return") and point not in tried:
+        if (point := (event, place_of(frame), place_of(frame.f_back))) not in tried:
             tried.add(point)
             reached.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             raise KeyboardInterrupt
@@ -56,10 +62,9 @@ class Shop:
     """Its records are rows in a watched database."""
 
     def __init__(self):
-        self.mails, self.lose_reply = Counter(), False
+        self.lose_reply = False
         options = {"settle": 0, "key": "order", "retry": Retry(deadline=1)}
         self.pay = verified(postcondition=self.is_paid, **options)(self.pay)
-        self.mail = verified(self.mail)
         self.books = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         self.books.execute("CREATE TABLE paid (number)")
 
@@ -67,9 +72,6 @@ class Shop:
         self.books.execute("INSERT INTO paid VALUES (?)", (order,))
         if self.lose_reply:
             raise TimeoutError
-
-    def mail(self, order: int) -> None:
-        self.mails[order] += 1
 
     def payments(self, order):
         return len(self.books.execute("SELECT 1 FROM paid WHERE number = ?", (order,)).fetchall())
@@ -81,6 +83,11 @@ class Shop:
 def test_at_every_point(request):
     shop, elsewhere, tried, numbers = Shop(), ThreadPoolExecutor(1), set(), itertools.count(1)
     trueact.configure(tenant="us")
+    mails = Counter()
+
+    @verified(watch=False)
+    def mail(order: int) -> None:
+        mails[order] += 1
 
     def episode(call, at):
         with trueact.run():
@@ -91,8 +98,8 @@ def test_at_every_point(request):
             assert trace.get_current_span() is span, where
             assert not current_ledger().heartbeat._leases, where
             for _ in range(2):  # As steps of a call left open, both would be sent.
-                shop.mail(at)
-            assert shop.mails[at] == 1, where
+                mail(at)
+            assert mails[at] == 1, where
         with contextlib.suppress(TrueactError):  # On another thread, a lock left held would show.
             elsewhere.submit(shop.pay, at).result(10)
         assert shop.payments(at) == 1, where
@@ -103,7 +110,7 @@ def test_at_every_point(request):
             request.getfixturevalue("telemetry")
         shop.lose_reply, before = call == "lost reply", len(tried)
         with trueact.run():  # Imports and caches are filled here.
-            shop.pay(first := next(numbers)), shop.pay(first), shop.mail(first)
+            shop.pay(first := next(numbers)), shop.pay(first), mail(first)
         while contextvars.Context().run(episode, call, next(numbers)):
             pass
         assert len(tried) > before + 20

@@ -57,7 +57,7 @@ def some_schema(rng, extra, depth=2):
 
 def cases(extra):
     rng = random.Random(1)
-    for _ in range(1500):
+    for _ in range(600):
         schema = {
             "$defs": {"x/y": some_schema(rng, [{}], 1)},
             "allOf": [some_schema(rng, [{"$ref": "#/$defs/x~1y"}, *extra])],

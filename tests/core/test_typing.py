@@ -1,9 +1,16 @@
 """A user's type checker sees the function's own signature."""
 
+import os
 import re
 import subprocess
 import sys
 
+# The sample meets no type of these, and reading them would take much of the time.
+UNREAD = [
+    *("numpy", "opentelemetry", "structlog", "psycopg", "redis"),
+    *("trueact.campaign", "trueact.consensus", "trueact.models", "trueact.recovery"),
+    *("trueact.services", "trueact._instrument", "trueact._traces", "trueact._wire"),
+]
 SAMPLE = """
 from datetime import timedelta
 from typing import assert_type
@@ -61,7 +68,9 @@ async def use() -> None:
 
 def test_strict_mypy_rejects_the_wrong_lines_and_no_others(tmp_path):
     (tmp_path / "sample.py").write_text(SAMPLE)
-    command = [sys.executable, "-m", "mypy", "--strict", "sample.py"]
+    unread = ",".join(f"{package}.*" for package in UNREAD)
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{unread}]\nfollow_imports = skip")
+    command = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", os.devnull, "sample.py"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     rejected = set(map(int, re.findall(r"^sample\.py:(\d+): error", report, re.MULTILINE)))
     wrong = {n for n, line in enumerate(SAMPLE.splitlines(), 1) if line.endswith("# wrong")}

@@ -139,10 +139,10 @@ SAMPLES = {
 @pytest.mark.usefixtures("run")
 class TestReplay:
     @pytest.mark.parametrize("name", SAMPLES)
-    def test_it_has_the_same_types_with_no_annotation(self, flavour, name):
+    def test_it_has_the_same_types_with_no_annotation(self, name):
         effects = []
 
-        @flavour.verified()
+        @verified
         def fetch():
             effects.append(name)
             return {"nested": [SAMPLES[name]]}
@@ -265,7 +265,7 @@ _hashable = (
     | st.booleans()
     | st.integers()
     | st.floats()
-    | st.text()
+    | st.text(st.characters(exclude_categories=["Cs"]))  # The default, which is slow to work out.
     | st.sampled_from(["$", "v", "\ud800", *Colour])
     | st.binary()
     | st.decimals(allow_nan=False)

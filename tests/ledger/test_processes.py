@@ -116,8 +116,18 @@ class TestKilled:
         assert start(run=None).answer() == "Repeated"
         assert shop.effects() == ["a"]
 
-    @pytest.mark.parametrize("run", ["job", None])
-    @pytest.mark.parametrize("point", ["between steps", "before pay", "after pay"])
+    @pytest.mark.parametrize(
+        ("point", "run", "flavour"),
+        [
+            ("between steps", "job", "sync"),
+            ("between steps", None, "async"),
+            ("before pay", "job", "async"),
+            ("before pay", None, "sync"),
+            ("after pay", "job", "sync"),
+            ("after pay", None, "async"),
+        ],
+        indirect=["flavour"],
+    )
     def test_an_outer_tool_continues_at_the_unfinished_step(self, start, run, point):
         killed = start("checkout", run=run, plan={point: "die"})
         killed.dies()

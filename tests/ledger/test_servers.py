@@ -1,7 +1,6 @@
 """What the ledgers on a server have in common: a network between, and a server that can fail."""
 
 import multiprocessing
-import subprocess
 import sys
 import threading
 import time
@@ -363,12 +362,11 @@ class TestPasswords:
     ("module", "scheme", "extra"),
     [("psycopg", "postgres", "postgres"), ("redis", "valkey", "redis")],
 )
-def test_a_missing_extra_is_named(module, scheme, extra):
-    script = f"import sys; sys.modules[{module!r}] = None; import trueact\n"
-    script += f"trueact.configure(ledger='{scheme}://127.0.0.1')"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "ConfigError" in done.stderr
-    assert f"needs the extra trueact[{extra}]" in done.stderr
+def test_a_missing_extra_is_named(module, scheme, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, f"trueact._ledger.{extra}", raising=False)
+    with pytest.raises(ConfigError, match=rf"needs the extra trueact\[{extra}\]"):
+        trueact.configure(ledger=f"{scheme}://127.0.0.1")
 
 
 @every_setup

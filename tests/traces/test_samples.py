@@ -1,6 +1,7 @@
 """One small file for each format. In each, a refund fails and is said to have worked."""
 
 import copy
+import functools
 import gzip
 import json
 import shutil
@@ -76,16 +77,16 @@ def test_what_is_refused_is_named(name, why):
     assert f"{name}:1: {why}" in " ".join(done.stderr.split())
 
 
+@functools.cache
+def audited(folder):
+    found = printed("audit", folder)
+    places = [(Path(f["file"]).stem.lower(), f["rule"], f["message"]) for f in found["findings"]]
+    stats = printed("traces", "stats", folder)
+    return places, stats["tool_calls"], stats["tool_errors"], len(read(folder)[1])
+
+
 @pytest.mark.parametrize("how", SAVED)
 def test_as_people_save_them(tmp_path, how):
-    def audited(folder):
-        found = printed("audit", folder)
-        places = [
-            (Path(f["file"]).stem.lower(), f["rule"], f["message"]) for f in found["findings"]
-        ]
-        stats = printed("traces", "stats", folder)
-        return places, stats["tool_calls"], stats["tool_errors"], len(read(folder)[1])
-
     for name in (*READ, *REFUSED):
         (tmp_path / name.upper()).write_bytes(SAVED[how]((SAMPLES / name).read_bytes()))
 

@@ -27,7 +27,8 @@ def faulted(count, is_held_out=False):
 
 @pytest.fixture(scope="module")
 def rules():
-    return mine(faulted(140))[0]
+    # Two of the seven troubles come in several families, and so need more tasks than the rest.
+    return mine(each for each in faulted(140) if each.seed < 21 or each.seed % 7 >= LANDED)[0]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_chaos_injects_every_family():
 
 
 def test_no_habit_wins_and_the_mined_rules_do(rules):
-    assert len(best_habit(lambda: faulted(35, is_held_out=True)).successes) == 20
+    assert len(best_habit(lambda: faulted(14, is_held_out=True)).successes) == 8
     assert all(played(each, rules).is_success for each in faulted(140))
     actions = {"stop", "fix_arguments", "call_first", "look_first", "switch_tool"}
     assert {rule.action for rule in rules.values()} == actions

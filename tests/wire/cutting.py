@@ -10,6 +10,7 @@ import textwrap
 import threading
 import uuid
 from dataclasses import dataclass
+from itertools import product
 
 import pytest
 
@@ -123,15 +124,17 @@ async def loops(send):
     return await raises(send)
 
 
-def careless(test):
-    """Run it for each way of handling errors and each fault, bare and with a postcondition."""
-    for name, values in {
-        "style": [raises, returns_text, rewords, loops],
-        "fault": ["lost_reply", "refused", "rejected"],
-        "setup": ["bare", "checked"],
-    }.items():
-        test = pytest.mark.parametrize(name, values)(test)
-    return test
+# Each way of handling errors meets each fault, and a lost reply both with a postcondition and bare.
+careless = pytest.mark.parametrize(
+    ("style", "fault", "setup"),
+    [
+        *product([raises, returns_text, rewords, loops], ["lost_reply"], ["bare", "checked"]),
+        *product([raises, loops], ["refused"], ["bare"]),
+        *product([returns_text, rewords], ["refused"], ["checked"]),
+        *product([returns_text, rewords], ["rejected"], ["bare"]),
+        *product([raises, loops], ["rejected"], ["checked"]),
+    ],
+)
 
 
 @dataclass

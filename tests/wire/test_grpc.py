@@ -10,6 +10,8 @@ import pytest
 from tests.wire import cutting
 from tests.wire.cutting import Relay, careless, chaotic, done, endings, entered, once
 
+pytestmark = pytest.mark.usefixtures("trueact_sandbox")
+
 # Or a channel would inherit an earlier one's refusal, and wait out its backoff.
 OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 SHAPES = ["unary_unary", "unary_stream", "stream_unary", "stream_stream"]

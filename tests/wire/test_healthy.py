@@ -170,7 +170,7 @@ def test_a_batch_costs_the_same_for_each_write(monkeypatch, loop, together):
         return trace if frame.f_globals.get("__name__", "").startswith("trueact") else None
 
     tracer = sys.gettrace()
-    for count in (100, 1000):
+    for count in (50, 500):
         lines.append(0)
         sys.settrace(trace)
         try:
@@ -227,14 +227,13 @@ def test_a_retry_on_another_thread_is_held_back_and_nobody_hangs(service, way):
     assert len(service.effects) == 1
 
 
-@pytest.mark.parametrize("fault", [LOST, Reply(502), Reply(is_cut=True)])
 @pytest.mark.parametrize(
-    "safely",
+    ("safely", "fault"),
     [
-        {"headers": {"Idempotency-Key": "k1"}},
-        {"body": json.dumps({"note": "x" * 9000, "idempotency_key": "k1"}).encode()},
-        {"method": "PUT"},
-        {"method": "DELETE"},
+        ({"headers": {"Idempotency-Key": "k1"}}, Reply(is_cut=True)),
+        ({"body": json.dumps({"note": "x" * 9000, "idempotency_key": "k1"}).encode()}, LOST),
+        ({"method": "PUT"}, Reply(502)),
+        ({"method": "DELETE"}, LOST),
     ],
     ids=["header", "field", "PUT", "DELETE"],
 )

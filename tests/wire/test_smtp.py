@@ -11,6 +11,8 @@ from tests.support.servers import free_ports
 from tests.wire import cutting
 from tests.wire.cutting import Relay, careless, chaotic, endings, once, returns_text
 
+pytestmark = pytest.mark.usefixtures("trueact_sandbox")
+
 
 class PostOffice:
     def __init__(self):

@@ -179,12 +179,12 @@ def test_a_repeat_that_the_model_confirms_is_a_second_one(most):
 def test_the_count_of_a_paused_run_does_not_expire():
     enforce(ONCE)
     trueact.configure(retention=0.001)
-    use("refund", run="1")
-    run = trueact.run("1", conversation="c")
-    current_ledger().write(PausedRun(mark_id_of(run, "1")), durable=False)
-    time.sleep(0.01)
-    expiry.sweep(current_ledger())
-    assert "Rule r0" in use("refund", run="1")
+    with trueact.run("1", conversation="c") as run:
+        current_ledger().write(PausedRun(mark_id_of(run, "1")), durable=False)
+        dispatch(Request("refund", {}), lambda _: "ok")
+        time.sleep(0.01)
+        expiry.sweep(current_ledger())
+        assert "Rule r0" in dispatch(Request("refund", {}), pytest.fail).error
 
 
 def test_tenants_and_namespaces_stay_apart():

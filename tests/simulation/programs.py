@@ -140,7 +140,10 @@ class Program(Wishes):
 
     def judge_send(self, caller, sent):
         wish, world = caller.wish, self.world
-        if self.is_each_meant or wish.is_confirmed or world.was_sent(sent.key):
+        # A request that confirmed it may have died between its claim and its send.
+        claims = (each for each in self.workers if each.allowed_at and each.wish.is_confirmed)
+        is_confirmed = any(each.engine.claim.record.key == sent.key for each in claims)
+        if self.is_each_meant or wish.is_confirmed or is_confirmed or world.was_sent(sent.key):
             return
         earlier = any(each.caller.what == caller.what for each in world.effects)
         if earlier and (caller.tool.postcondition is None or world.is_as_wished(wish)):

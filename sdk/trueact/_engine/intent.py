@@ -368,7 +368,6 @@ def _is_out_of_turn(identity: Identity, later: Record) -> bool:
 
 async def _later_writes(call: "ToolCall", found: Record, resent: bool = False) -> list[Record]:
     """Those that began after it had ended. With `resent`, any that may have been sent after it."""
-    ended = min(found.ended_at or found.began_at, found.updated_at)  # Each may be too late.
     others = (
         each
         for each in await neighbours(call, found.conversation_hash, found.began_at)
@@ -376,12 +375,15 @@ async def _later_writes(call: "ToolCall", found: Record, resent: bool = False) -
     )
     if resent:
         return [each for each in others if _last_sent(each) >= found.began_at]
-    return [each for each in others if each.began_at >= ended]
+    return [each for each in others if each.began_at >= _ended(found, found.began_at)]
 
 
 def _last_sent(record: Record) -> float:
-    is_resent = record.attempts > 1
-    return (record.ended_at or record.updated_at) if is_resent else record.began_at
+    return _ended(record, record.updated_at) if record.attempts > 1 else record.began_at
+
+
+def _ended(record: Record, otherwise: float) -> float:
+    return min(record.ended_at or otherwise, record.updated_at)  # Each may be too late.
 
 
 async def _is_it_there(call: "ToolCall", found: Record) -> Seen:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from trueact import consensus
+import trueact
 from trueact._values.contents import parsed
 from trueact.cli._ledger import in_namespace, with_ledger
 from trueact.cli._options import AsJson, By
@@ -24,7 +24,7 @@ def list_reviews(
     as_json: AsJson = False,
 ) -> None:
     """List the questions that wait for a person, oldest first."""
-    reviews = consensus.find_reviews(include_resolved=every, tenant=tenant)
+    reviews = trueact.consensus.find_reviews(include_resolved=every, tenant=tenant)
     rows = [["ID", "QUEUED (UTC)", "PANEL", "TENANT", "ANSWER", "QUESTION"]]
     for each in reviews:
         answer = "" if each.answer is None else inline(each.answer, 20)
@@ -42,7 +42,7 @@ def list_reviews(
 @with_ledger
 def show(reference: _Id, as_json: AsJson = False) -> None:
     """Show one question, with each agent's vote."""
-    review = consensus.get_review(reference)
+    review = trueact.consensus.get_review(reference)
     if as_json:
         say_json(dataclasses.asdict(review))
         return
@@ -70,7 +70,9 @@ def resolve(
     as_json: AsJson = False,
 ) -> None:
     """Give the answer that the panel will return when it is asked this again."""
-    review = consensus.resolve_review(reference, parsed(answer), reason=reason, by=by, force=force)
+    review = trueact.consensus.resolve_review(
+        reference, parsed(answer), reason=reason, by=by, force=force
+    )
     if as_json:
         say_json(dataclasses.asdict(review))
     else:

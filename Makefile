@@ -2,7 +2,12 @@
 PYTHON ?= python3
 # Many tests wait on timers, so it takes more processes than cores to fill them.
 WORKERS ?= $(shell "$(PYTHON)" -c 'import os; print((os.cpu_count() or 1) + 2)')
+# Ours are forked, and so share one collection. That is safe only on Linux.
+ifeq ($(shell uname),Linux)
+PYTEST_ARGS ?= --workers $(WORKERS)
+else
 PYTEST_ARGS ?= -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+endif
 # These need no framework, and lean hardest on the interpreter and on our dependencies.
 VERSION_TESTS ?= tests/core --ignore tests/core/test_typing.py tests/format tests/telemetry \
   --ignore tests/format/test_former_ids.py \
@@ -22,7 +27,7 @@ demo: .venv-demo/.installed
 	@.venv-demo/bin/trueact demo
 
 test: .venv/.installed
-	.venv/bin/python -m pytest $(PYTEST_ARGS)
+	.venv/bin/python -m pytest -q $(PYTEST_ARGS)
 
 # Needs python3.11 and python3.14 on PATH. Each environment is made anew, so it is never stale.
 test-versions: test-lowest test-newest test-oldest-a test-oldest-b test-crewai test-losses

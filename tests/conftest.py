@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import re
@@ -7,6 +8,7 @@ import pytest
 
 import trueact
 from tests.support.flavours import Flavour
+from tests.support.workers import Workers
 from trueact import uninstrument
 from trueact._decorator import background
 from trueact._decorator.configure import restored
@@ -16,6 +18,8 @@ from trueact._engine import context, registry
 os.register_at_fork(after_in_child=gc.freeze)
 # The default of 700 has the collector walk the frameworks' modules again and again as they load.
 gc.set_threshold(50_000)
+# Or each Python that a test starts would search hundreds of packages for one.
+os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"
 
 # These start first, so that no worker is left alone with one at the end.
 SLOWEST = (
@@ -28,10 +32,27 @@ SLOWEST = (
     "tests/simulation/",
     "tests/recovery/test_proof.py",
     "tests/campaign/",
+    "tests/console/",
     "tests/hooks/",
     "tests/integrations/",
+    "tests/wire/",
+    "tests/core/",
 )
 _folders = Counter()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--workers", type=int, help="Fork this many workers after collecting.")
+
+
+def pytest_configure(config):
+    if config.option.workers:
+        config.pluginmanager.register(Workers(config.option.workers))
+    # Syncing each test's ledger to a disk takes longer than most tests do.
+    with contextlib.suppress(OSError):
+        memory = os.statvfs("/dev/shm")
+        if memory.f_bavail * memory.f_frsize > 2e9 and not memory.f_flag & os.ST_NOEXEC:
+            os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 
 
 def pytest_collection_modifyitems(items):

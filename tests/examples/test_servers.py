@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support import servers
+from tests.support.python import python
 
 ROOT = Path(__file__).parents[2]
 MISSING = "from tests.support.servers import find\n"
@@ -21,23 +20,29 @@ SKIPS = {
 }
 
 
+def suite(folder, *words, no_skips=""):
+    shutil.copy(ROOT / "tests" / "conftest.py", folder)
+    variables = {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env = {**os.environ, **variables, "TRUEACT_TEST_NO_SKIPS": no_skips}
+    return python("-m", "pytest", "-ra", *words, cwd=folder, env=env)
+
+
+def test_workers_report_each_failure_and_their_own_death(tmp_path):
+    (tmp_path / "test_a.py").write_text("def test_it(): pass\ndef test_bad(): print('why'); 1 / 0")
+    (tmp_path / "test_b.py").write_text("import os\ndef test_a(): os._exit(0)\ntest_b = test_a")
+    (tmp_path / "test_c.py").write_text("def test_it(): pass")
+    done = suite(tmp_path, "--workers=2")
+    assert done.returncode == 1
+    for words in ("1 failed, 2 passed", "-\nwhy\n", "2 tests are lost: ['test_b.py::test_a'"):
+        assert words in done.stdout
+
+
 def test_a_skip_gives_its_reason_and_fails_the_suite_in_ci(tmp_path):
     for where, source in SKIPS.items():
         (tmp_path / f"test_{where.replace(' ', '_')}.py").write_text(source)
     (tmp_path / "test_passes.py").write_text("def test_it(): pass")
-    shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
-
-    def suite(no_skips):
-        variables = {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        return subprocess.run(
-            [sys.executable, "-m", "pytest", "-ra", "--continue-on-collection-errors"],
-            cwd=tmp_path,
-            env={**os.environ, **variables, "TRUEACT_TEST_NO_SKIPS": no_skips},
-            capture_output=True,
-            text=True,
-        )
-
-    lenient, strict = suite(""), suite("1")
+    words = "--workers=1", "--continue-on-collection-errors"
+    lenient, strict = suite(tmp_path, *words), suite(tmp_path, *words, no_skips="1")
     assert lenient.returncode == 0
     assert "1 passed, 3 skipped" in lenient.stdout
     assert strict.returncode != 0

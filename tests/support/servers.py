@@ -4,6 +4,7 @@ To add one, write a context manager like `mailpit`, or like `gitea` if it will n
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -131,7 +132,8 @@ def postgres(*settings):
     initdb, program = find("initdb"), find("postgres")
     with workspace(unprivileged=True) as home:
         (port,) = free_ports(1)
-        home.run(home.reachable(initdb), "data", "-U", "postgres", "-E", "UTF8", "--no-sync")
+        home.write("new.tar", _new_database(initdb))
+        home.run("tar", "-xpf", "new.tar")
         rules = "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
         home.write("data/pg_hba.conf", rules)
         command = [home.reachable(program), "-D", "data", "-h", "127.0.0.1", "-p", str(port)]
@@ -143,6 +145,15 @@ def postgres(*settings):
             yield server
             server.process.send_signal(signal.SIGQUIT)  # Lets it free its System V segment.
             server.process.wait(_PATIENCE)
+
+
+@functools.cache
+def _new_database(initdb):
+    """As an archive, which unpacks in a tenth of the time that making another takes."""
+    with workspace(unprivileged=True) as home:
+        home.run(home.reachable(initdb), "data", "-U", "postgres", "-E", "UTF8", "--no-sync")
+        home.run("tar", "-cf", "new.tar", "data")
+        return (home.path / "new.tar").read_bytes()
 
 
 @contextlib.contextmanager
@@ -273,8 +284,8 @@ class Workspace:
         if self._account:
             os.chown(path, self._account["user"], self._account["group"])
 
-    def write(self, name, text):
-        (self.path / name).write_text(text)
+    def write(self, name, content):
+        (self.path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         self.own(self.path / name)
 
     def reachable(self, program):

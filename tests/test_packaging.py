@@ -67,6 +67,14 @@ def test_the_wheel_has_the_source_its_type_marker_and_the_licence(wheel):
     assert [name for name in names if not name.startswith("trueact")] == []
 
 
+def test_a_git_url_installs_all_that_the_wheel_has(git_url, wheel, tmp_path):
+    target = tmp_path / "installed"
+    install = [sys.executable, "-m", "uv", "pip", "install", "--no-deps", "--target", target]
+    shell(*install, git_url, cwd=tmp_path)
+    with zipfile.ZipFile(wheel) as archive:
+        assert [name for name in archive.namelist() if not (target / name).is_file()] == []
+
+
 async def effects_behind_the_proxy(trueact, folder):
     (folder / "shop").mkdir()
     shop = Shop(folder / "shop")
@@ -88,12 +96,11 @@ def console_page(trueact, folder):
             console.send_signal(signal.SIGINT)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
-def test_the_demo_the_proxy_and_the_console_run(request, tmp_path, source):
+def test_the_demo_the_proxy_the_console_and_the_plugin_run(wheel, tmp_path):
     shell(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     programs = tmp_path / "venv" / "bin"
     install = [sys.executable, "-m", "uv", "pip", "install", "--python", programs / "python"]
-    shell(*install, source_of_it := request.getfixturevalue(source), cwd=tmp_path)
+    shell(*install, wheel, cwd=tmp_path)
 
     found = shell(programs / "python", "-c", "import trueact; print(trueact)", cwd=tmp_path)
     assert "site-packages" in found
@@ -101,11 +108,11 @@ def test_the_demo_the_proxy_and_the_console_run(request, tmp_path, source):
     assert_trueact_wins(shell(programs / "trueact", "demo", cwd=tmp_path))
     assert asyncio.run(effects_behind_the_proxy(programs / "trueact", tmp_path)) == 1
 
-    shell(*install, f"trueact[console] @ {source_of_it}", cwd=tmp_path)
+    shell(*install, f"trueact[console] @ {wheel}", cwd=tmp_path)
     assert "refund" in console_page(programs / "trueact", tmp_path)
 
-    if source == "wheel":  # pytest treats every package of an installed plugin as its own.
-        shell(*install, "pytest", cwd=tmp_path)
-        (tmp_path / "test_it.py").write_text("def test_it(trueact_sandbox): trueact_sandbox.now()")
-        pytest_run = [programs / "trueact", "run", "--", programs / "pytest", "-W", "error"]
-        assert "1 passed" in shell(*pytest_run, "test_it.py", cwd=tmp_path)
+    # pytest treats every package of an installed plugin as its own.
+    shell(*install, "pytest", cwd=tmp_path)
+    (tmp_path / "test_it.py").write_text("def test_it(trueact_sandbox): trueact_sandbox.now()")
+    pytest_run = [programs / "trueact", "run", "--", programs / "pytest", "-W", "error"]
+    assert "1 passed" in shell(*pytest_run, "test_it.py", cwd=tmp_path)

@@ -17,7 +17,7 @@ COUNT, AGE = "trueact.calls.unresolved", "trueact.calls.unresolved.age"
 
 
 def read(telemetry, name):
-    return {each.attributes["gen_ai.tool.name"]: each.value for each in telemetry.points(name)}
+    return {each.attributes.get("gen_ai.tool.name"): each.value for each in telemetry.points(name)}
 
 
 def test_the_gauges_rise_and_return_to_zero(telemetry, flavour, store):
@@ -41,7 +41,7 @@ def test_a_healthy_running_call_and_a_pause_count_for_nothing(telemetry):
         release.wait(60)
 
     sending = in_background(send)
-    eventually(lambda: read(telemetry, COUNT) and calls.find())
+    eventually(lambda: "send" in read(telemetry, COUNT) and calls.find())
     calls.pause(send)
     assert calls.find()[0].state == "running"
     assert read(telemetry, COUNT) == {"send": 0}

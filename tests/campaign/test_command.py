@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
+from tests.support import command as cli
+from tests.support.trials import start_trials_quickly
 from trueact.campaign._command import Command, run_plans
-from trueact.cli import app
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -54,7 +54,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def campaign(options, *command):
-    return CliRunner().invoke(app, ["campaign", *options.split(), "--", *command])
+    return cli.command("campaign", *options.split(), "--", *command)
 
 
 def start(options, script, **pipes):
@@ -78,6 +78,7 @@ def survivors():
 
 
 def test_an_agent_from_end_to_end(monkeypatch):
+    start_trials_quickly(monkeypatch)
     monkeypatch.setenv("TRUEACT_CHAOS", "lost_request")
     expected = {
         "lost_reply": "success",
@@ -134,7 +135,9 @@ assert books.read_text() == "A7\\n"
 
 
 @pytest.mark.parametrize(("mode", "outcome"), [("enforce", "success"), ("observe", "silent")])
-def test_a_crash_is_judged_by_what_the_restart_does(mode, outcome):
+def test_a_crash_is_judged_by_what_the_restart_does(mode, outcome, monkeypatch):
+    if mode == "observe":  # The other case goes through the keeper and the start-up hook.
+        start_trials_quickly(monkeypatch)
     command = Command([sys.executable, "-c", RESTARTED], variables={"TRUEACT_MODE": mode})
     (trial,) = run_plans(command, [[("crash", 1)]])
     assert (trial.outcome, trial.ending.endswith("after a restart")) == (outcome, True)
@@ -156,18 +159,16 @@ def test_each_trial_gets_its_own_environment(monkeypatch):
     assert " SIDE=b " in trials[-1].replay
 
 
-@pytest.mark.parametrize(
-    ("words", "variable"),
-    [
-        (["--password", "hunter2-x"], "ARG5"),
-        (["--api-key=hunter2-x"], "ARG4"),
-        (["postgresql://me:hunter2-x@localhost/shop"], "ARG4"),
-        (["-H", "Authorization: Basic hunter2-x"], "ARG5"),
-        (["agent --token hunter2-x | tee log"], "ARG4"),
-        (["-k", "hunter2-of-the-shop"], "SHOP_API_KEY"),
-    ],
-)
-def test_a_secret_argument_is_left_out_and_the_replay_asks_for_it(words, variable, monkeypatch):
+def test_secret_arguments_are_left_out_and_the_replay_asks_for_each(monkeypatch):
+    arguments = {
+        "ARG5": ["--password", "hunter2-a"],
+        "ARG6": ["--api-key=hunter2-b"],
+        "ARG7": ["postgresql://me:hunter2-c@localhost/shop"],
+        "ARG9": ["-H", "Authorization: Basic hunter2-d"],
+        "ARG10": ["agent --token hunter2-e | tee log"],
+        "SHOP_API_KEY": ["-k", "hunter2-of-the-shop"],
+    }
+    words = [word for each in arguments.values() for word in each]
     monkeypatch.setenv("SHOP_API_KEY", "hunter2-of-the-shop")
     script = FIRE + 'echo "$@" > given; [ "$TRUEACT_CHAOS" = off ]'
     options = "--fault no_op --seeds 1 --json c.json --html c.html"
@@ -178,10 +179,12 @@ def test_a_secret_argument_is_left_out_and_the_replay_asks_for_it(words, variabl
     assert replay in result.stdout
     assert replay.endswith(" --max-tokens 9")
     Path("given").unlink()
-    monkeypatch.delenv("SHOP_API_KEY")
-    assert variable in subprocess.run(replay, shell=True, capture_output=True, text=True).stderr
-    assert lines("given") == []
-    subprocess.run(replay, shell=True, env={**os.environ, variable: words[-1]})
+    secrets = os.environ | {variable: each[-1] for variable, each in arguments.items()}
+    for variable in arguments:
+        others = {name: value for name, value in secrets.items() if name != variable}
+        asked = subprocess.run(replay, shell=True, env=others, capture_output=True, text=True)
+        assert (variable in asked.stderr, lines("given")) == (True, [])
+    subprocess.run(replay, shell=True, env=secrets)
     assert lines("given") == [" ".join([*words, "--max-tokens 9"])]
 
 
@@ -208,10 +211,10 @@ def test_jobs_run_side_by_side():
     assert campaign("--fault no_op --seeds 2 --jobs 2", "sh", "-c", FIRE + meet).exit_code == 0
 
 
-@pytest.mark.parametrize(("rate", "status"), [("0.25", 0), ("25%", 0), ("24%", 1), ("0", 1)])
+@pytest.mark.parametrize(("rate", "status"), [("0.5", 0), ("50%", 0), ("49%", 1), ("0", 1)])
 def test_the_gate_is_on_each_faults_share(rate, status):
     script = FIRE + '[ "$TRUEACT_CHAOS$TRUEACT_CHAOS_SEED" != no_op2 ]'
-    options = f"--fault no_op --fault slow --seeds 4 --max-silent {rate}"
+    options = f"--fault no_op --fault slow --seeds 2 --max-silent {rate}"
     assert campaign(options, "sh", "-c", script).exit_code == status
 
 

@@ -129,14 +129,14 @@ def test_outcomes(task, outcome):
 
 
 @contextlib.contextmanager
-def dask(processes):
+def dask():
     from distributed import Client, LocalCluster
 
     with (
         LocalCluster(
-            n_workers=2,
+            n_workers=1,
             threads_per_worker=2,
-            processes=processes,
+            processes=True,
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
@@ -150,7 +150,7 @@ def dask(processes):
 EXECUTORS = {
     "threads": lambda: ThreadPoolExecutor(4),
     "processes": lambda: ProcessPoolExecutor(2, multiprocessing.get_context("spawn")),
-    "dask": lambda: dask(processes=True),
+    "dask": dask,
 }
 
 

@@ -16,26 +16,25 @@ from pathlib import Path
 
 import pytest
 from pydantic import BaseModel, SecretBytes, SecretStr
-from typer.testing import CliRunner
 
 import trueact
 from tests.calls.doubts import in_doubt, record_of, rewrite
 from tests.calls.test_closing import stuck_saga
 from tests.calls.test_retry import owed
-from tests.cli.test_command import command
 from tests.support.bank import Bank
+from tests.support.command import command
 from tests.support.flavours import Flavour, eventually
+from tests.support.python import python
 from trueact import Applied, Conflict, Retry, Unknown, calls, verified
 from trueact._ledger.record import State
 from trueact._ledger.urls import current_ledger
-from trueact.cli import app
 
 TESTS = Path(__file__).parents[1]
 SYNC = Flavour(is_async=False)
 
 
 def invoke(*arguments, status=0):
-    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    done = command(*arguments)
     assert done.exit_code == status, done.output
     return done.output
 
@@ -48,15 +47,12 @@ class Shop:
         shutil.copy(TESTS / "calls" / "shop.py", folder)
 
     def call(self, *arguments, **variables):
-        script = [sys.executable, "shop.py", *arguments]
-        environment = os.environ | variables
-        return subprocess.run(
-            script, cwd=self.folder, env=environment, capture_output=True, text=True
-        ).stdout
+        return python("shop.py", *arguments, cwd=self.folder, env=os.environ | variables).stdout
 
-    def command(self, *arguments, status=0, **variables):
+    def command(self, *arguments, status=0):
         # The script, unlike `python -m`, does not have the working directory on its path.
-        done = command(*arguments, cwd=self.folder, PYTHONSAFEPATH="1", **variables)
+        env = os.environ | {"COLUMNS": "80", "TERM": "dumb", "PYTHONSAFEPATH": "1"}
+        done = python("-m", "trueact", *arguments, cwd=self.folder, env=env)
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return done.stdout
@@ -407,8 +403,7 @@ def test_importing_a_script_does_not_set_off_its_writes(tmp_path):
         "def refund(): pathlib.Path('refunded').touch()\n"
         "refund()\n"
     )
-    command = [sys.executable, "-m", "trueact", "calls", "verify", "--app", "eager"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = python("-m", "trueact", "calls", "verify", "--app", "eager", cwd=tmp_path)
     assert (done.returncode, (tmp_path / "refunded").exists()) == (2, False)
     assert "__main__" in done.stderr
 

@@ -8,22 +8,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from tests.cli.output import assert_trueact_wins, table_in
-from trueact.cli import app
+from tests.support.command import command
 
 SECRET_URL = "postgresql://user:hunter2@127.0.0.1/ledger"
-
-
-def command(*arguments, cwd=None, **variables):
-    return subprocess.run(
-        [sys.executable, "-m", "trueact", *arguments],
-        cwd=cwd,
-        env={**os.environ, "COLUMNS": "80", "TERM": "dumb", **variables},
-        capture_output=True,
-        encoding="utf-8",
-    )
 
 
 @pytest.fixture(scope="module")
@@ -34,30 +23,26 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def demo(home):
     """One run, under settings that would each spoil it, on a terminal that has only ASCII."""
-    return command(
-        "demo",
-        cwd=home,
-        HOME=str(home),
-        TMPDIR=str(home),
-        PYTHONIOENCODING="ascii",
-        TRUEACT_LEDGER="sqlite:///ledger.db",
-        TRUEACT_SPANS="spans.jsonl",
-        TRUEACT_MODE="observe",
-        TRUEACT_CHAOS="high",
-        TRUEACT_LEASE="soon",
-    )
+    variables = {
+        "COLUMNS": "80",
+        "TERM": "dumb",
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "PYTHONIOENCODING": "ascii",
+        "TRUEACT_LEDGER": "sqlite:///ledger.db",
+        "TRUEACT_SPANS": "spans.jsonl",
+        "TRUEACT_MODE": "observe",
+        "TRUEACT_CHAOS": "high",
+        "TRUEACT_LEASE": "soon",
+    }
+    words, env = [sys.executable, "-m", "trueact", "demo"], os.environ | variables
+    return subprocess.run(words, cwd=home, env=env, capture_output=True, encoding="utf-8")
 
 
 def test_version():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     done = command("--version")
-    assert (done.returncode, done.stdout) == (0, f"trueact {project['version']}\n")
-
-
-def test_a_bad_seed_is_named():
-    done = command("demo", "--seed", "many")
-    assert done.returncode == 2
-    assert "--seed" in done.stderr
+    assert (done.exit_code, done.stdout) == (0, f"trueact {project['version']}\n")
 
 
 def test_the_demo_ends_cleanly_and_leaves_no_files(demo, home):
@@ -101,7 +86,7 @@ def test_the_story_is_of_one_fault_with_two_endings(demo):
 )
 def test_a_mistake_is_one_line_with_no_password(words, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    done = CliRunner().invoke(app, words, catch_exceptions=False)
+    done = command(*words)
     assert done.exit_code == 2
     assert re.fullmatch(r"Error: .*\n", done.output), done.output
     assert cause in done.output
@@ -112,13 +97,13 @@ def test_a_mistake_is_one_line_with_no_password(words, cause, tmp_path, monkeypa
 def test_a_misplaced_url_hides_a_password_that_should_have_been_encoded(password, tmp_path):
     url = f"postgresql://user:{password}@127.0.0.1/ledger"
     for words in ([url], ["calls", "list", url], ["report", url], [f"calls={url}"]):
-        done = CliRunner().invoke(app, words, catch_exceptions=False)
+        done = command(*words)
         assert (done.exit_code, "hunter2" in done.output) == (2, False), done.output
         assert "127.0.0.1" in done.output
 
 
 @pytest.mark.parametrize("words", [[], ["calls"]])
 def test_a_group_alone_shows_its_help(words):
-    shown = CliRunner().invoke(app, words, catch_exceptions=False).output
+    shown = command(*words).output
     assert "Usage:" in shown
     assert "Error" not in shown

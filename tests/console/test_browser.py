@@ -65,27 +65,15 @@ def do(page, label):
     return send(page, label)
 
 
-def test_each_action_on_a_call(page, ids, shop, url):
-    jobs = [  # With how the shop's count of rows changes.
-        ("checkable", "Check again", "Done", 0),
-        ("unknown", "Mark as done", "Done", 0),
-        ("unknown", "Overrule", "Not done", 0),
-        ("lost", "Mark as not done", "Not done", 0),
-        ("owed", "Send it again", "Done", 1),
-        ("done", "Undo it", "Undone", -1),
-        ("saga", "Finish undoing", "Undone", -1),
-    ]
-    for sample, label, status, change in jobs:
-        rows = len(shop.rows)
-        page.goto(f"{url}/calls/{ids[sample]}")
-        assert (do(page, label), len(shop.rows) - rows) == (f"Status now: {status}.", change)
-        assert "by Ana: ticket 7" in page.inner_text(".history")
-    shop.rows.clear()  # The carrier drops the job that it had queued.
-    page.goto(f"{url}/calls/{ids['pending']}")
-    assert "Expected, but not done" in do(page, "Check again")
-    assert (do(page, "Dismiss"), shop.rows) == ("Status now: Not done.", {})
+def test_an_action_on_a_call(page, ids, shop, url):
+    """One form serves every action, and test_jobs.py sends each."""
+    rows = len(shop.rows)
+    page.goto(f"{url}/calls/{ids['owed']}")
+    assert (do(page, "Send it again"), len(shop.rows) - rows) == ("Status now: Done.", 1)
+    assert "by Ana: ticket 7" in page.inner_text(".history")
+    assert do(page, "Overrule") == "Status now: Not done."
     page.get_by_role("link", name="Calls").click()
-    assert page.locator("main .panel").inner_text() == "No call needs attention."
+    assert page.url == f"{url}/"
 
 
 def test_pausing_a_tool_and_answering_a_review(page, ids, shop, url):

@@ -89,6 +89,30 @@ def test_only_what_applies_is_offered_or_accepted(ids, shop):
     assert (calls.find("all"), shop.writes) == before
 
 
+def test_each_action_has_its_effect(ids, shop):
+    def do(sample, label):
+        form = rf'<summary>{label}.*?name="action" value="(\w+)"'
+        action = re.search(form, staff.get(f"/calls/{ids[sample]}").text, re.DOTALL)[1]
+        return said(staff.act(ids[sample], action, result=""))
+
+    staff = Staff()
+    for sample, label, status, change in [  # With how the shop's count of rows changes.
+        ("checkable", "Check again", "Done", 0),
+        ("unknown", "Mark as done", "Done", 0),
+        ("unknown", "Overrule", "Not done", 0),
+        ("lost", "Mark as not done", "Not done", 0),
+        ("owed", "Send it again", "Done", 1),
+        ("done", "Undo it", "Undone", -1),
+        ("saga", "Finish undoing", "Undone", -1),
+    ]:
+        rows = len(shop.rows)
+        assert (do(sample, label), len(shop.rows) - rows) == (f"Status now: {status}.", change)
+    shop.rows.clear()  # The carrier drops the job that it had queued.
+    assert "Expected, but not done" in do("pending", "Check again")
+    assert (do("pending", "Dismiss"), shop.rows) == ("Status now: Not done.", {})
+    assert "No call needs attention." in staff.get("/").text
+
+
 def test_every_action_that_the_demo_offers_works(ids, shop):
     staff, ledger, rows = Staff(), current_ledger(), dict(shop.rows)
     stored = [*ledger.entries("", list(State))]

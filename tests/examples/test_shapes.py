@@ -1,7 +1,5 @@
-import os
 import re
-import subprocess
-import sys
+import runpy
 from dataclasses import replace
 
 import pytest
@@ -10,7 +8,6 @@ from benchmarks.agentchaos.measure import measure
 from benchmarks.agentchaos.tables import report, score
 from examples.shapes import SHAPES, scripted
 from examples.shapes.agent import connect, perform
-from tests.examples.scripts import EXAMPLES
 from trueact.chaos import inject
 
 
@@ -112,13 +109,11 @@ def test_the_report_counts_each_arm_and_lists_what_stays_silent(compare):
 
 
 @pytest.mark.parametrize(("flags", "status"), [([], 0), (["--plain"], 1)])
-def test_the_exit_status_says_whether_the_task_came_out_right(url, flags, status):
-    done = subprocess.run(
-        [sys.executable, "-m", "examples.shapes", "debate", "--url", url, "--model", "m", *flags],
-        cwd=EXAMPLES.parent,
-        env={**os.environ, "no_proxy": "127.0.0.1", "TRUEACT_CHAOS": "tool_timeout_single"},
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, "Traceback" in done.stderr) == (status, False)
-    assert ("I ordered" in done.stdout) == (status == 0)
+def test_the_exit_status_says_whether_the_task_came_out_right(
+    url, flags, status, monkeypatch, capsys
+):
+    monkeypatch.setattr("sys.argv", ["shapes", "debate", "--url", url, "--model", "m", *flags])
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with inject("tool_timeout_single"), pytest.raises(SystemExit) as ended:
+        runpy.run_module("examples.shapes", run_name="__main__")
+    assert (ended.value.code, "I ordered" in capsys.readouterr().out) == (status, status == 0)

@@ -1,6 +1,6 @@
+import io
 import re
-import subprocess
-import sys
+import runpy
 
 import pytest
 
@@ -8,11 +8,11 @@ from tests.examples.scripts import EXAMPLES
 
 
 @pytest.mark.parametrize("typed", ["y\n", ""], ids=["yes", "nobody"])
-def test_it_waits_falls_back_and_asks(typed):
-    command = [sys.executable, EXAMPLES / "weekly_report.py"]
-    done = subprocess.run(command, input=typed, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    before, after = done.stdout.split("[y/N]")
+def test_it_waits_falls_back_and_asks(typed, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    with runpy.run_path(EXAMPLES / "weekly_report.py", run_name="__main__")["server"] as server:
+        server.shutdown()
+    before, after = capsys.readouterr().out.split("[y/N]")
 
     first, second = map(float, re.findall(r"([\d.]+) s: 429 /sales", before))
     assert second - first > 0.85  # `Retry-After: 1`, printed to a tenth.

@@ -6,8 +6,6 @@ import multiprocessing
 import os
 import signal
 import sqlite3
-import subprocess
-import sys
 from contextlib import ExitStack, closing, suppress
 
 import psycopg
@@ -20,6 +18,7 @@ from tests.format.test_format_1 import every_store, resumed
 from tests.format.tools import charge_v1, greet_v1, service
 from tests.ledger.stores import on, sql
 from tests.support import servers
+from tests.support.python import python
 from trueact import LedgerError, calls, consensus
 from trueact._ledger import format_1
 
@@ -118,7 +117,7 @@ def test_a_slow_worker_does_not_overwrite_what_was_converted_and_changed(stored,
         monkeypatch.setattr(format_1, "convert", convert)
         code = f"import trueact; trueact.calls.resolve({doubted!r}, applied=True, reason='seen')"
         settings = {"TRUEACT_LEDGER": stored, "TRUEACT_NAMESPACE": "shop"}
-        subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
+        python("-c", code, env=os.environ | settings).check_returncode()
         return converted
 
     monkeypatch.setattr(format_1, "convert", let_another_finish)

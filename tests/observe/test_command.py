@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import command
+from tests.support.python import python
 from tests.wire.services import LOST, Reply, Service
 
-RUN = [sys.executable, "-m", "trueact", "run", "--observe", "--", sys.executable]
+RUN = ["-m", "trueact", "run", "--observe", "--", sys.executable]
 TICKETS = 25
 TWICE = ("duplicate", "resend", "hidden_retry")
 TOOLS = {"refunds": "refund", "mails": "send_mail", "tickets": "open_ticket"}
@@ -38,7 +39,7 @@ class LossyProxy(Service):
 
 
 def observed(*words, cwd, **options):
-    return subprocess.run([*RUN, *words], cwd=cwd, capture_output=True, text=True, **options)
+    return python(*RUN, *words, cwd=cwd, **options)
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +126,7 @@ def test_the_exit_status_is_the_programs_and_earlier_spans_are_left_out(tmp_path
 
 
 def test_a_server_that_is_stopped_still_gets_its_assessment(tmp_path):
-    words = [*RUN, "-c", f"{PAYS}print('ready', flush=True); time.sleep(150)"]
+    words = [sys.executable, *RUN, "-c", f"{PAYS}print('ready', flush=True); time.sleep(150)"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(words, cwd=tmp_path, **pipes) as server:
         assert "ready\n" in server.stdout

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import command
+from tests.support.trials import start_trials_quickly
 from trueact._core.statistics import fewest_gains, paired
 from trueact._mining import proof as _proof
 from trueact._mining.verdicts import write_verdicts
@@ -19,7 +20,7 @@ from trueact.recovery._rules import Rule
 
 # A scripted agent. It needs the latest price; the banner is only decoration.
 AGENT = """
-import os, trueact
+import sys, trueact
 from trueact._agents.dispatch import Request, dispatch
 
 shop = {"banner": "Sale", "price": "$10"}
@@ -34,7 +35,7 @@ with trueact.run() as run:
     shop["price"] = "$12"
     if (price := ask("price")) is None:
         run.notice()
-os._exit("$12" not in str(price))  # With no clean-up, which takes a while.
+sys.exit("$12" not in str(price))
 """
 RULES = """\
 # Reviewed in May.
@@ -72,7 +73,8 @@ def prove(options, *words):
     return command("recovery", "test", *options.split(), "--", *words)
 
 
-def test_planted_rules_from_end_to_end(rule_file):
+def test_planted_rules_from_end_to_end(rule_file, monkeypatch):
+    start_trials_quickly(monkeypatch)
     faults = "--fault timeout:times=1,tool=banner --fault timeout:at=2,tool=price"
     result = prove(f"rules.toml --seeds 7 --json --write {faults}", sys.executable, "-c", AGENT)
     assert result.exit_code == 1, result.output

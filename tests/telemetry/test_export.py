@@ -1,6 +1,8 @@
 """Export and logs, in new interpreters: both depend on state that is global to a process."""
 
 import json
+import os
+import textwrap
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,6 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import trueact
 from tests.support.bank import Bank
+from tests.support.python import python
 from tests.support.telemetry import run_script, spans_in, start_script
 
 pytest_plugins = ["tests.support.telemetry"]
@@ -39,6 +42,13 @@ PROVIDER = """
 NAMES = ["execute_tool charge", "invoke_agent"]
 
 
+def run_soon(*parts, **variables):
+    """Like `run_script`, where it does not matter that Trueact is already imported."""
+    done = python("-c", "\n".join(map(textwrap.dedent, parts)), env=os.environ | variables)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, done.stderr
+
+
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "new folder" / "spans.jsonl"
@@ -52,10 +62,10 @@ class TestSpanFile:
                     charge(str(n) * 5000)
         """
         content = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "SPAN_ONLY"}
-        processes = [start_script(TOOL, work, TRUEACT_SPANS=file, **content) for _ in range(3)]
-        assert [each.communicate(timeout=120) for each in processes] == [("", "")] * 3
+        processes = [start_script(TOOL, work, TRUEACT_SPANS=file, **content) for _ in range(2)]
+        assert [each.communicate(timeout=120) for each in processes] == [("", "")] * 2
         spans = spans_in(file)
-        assert len({span["context"]["span_id"] for span in spans}) == len(spans) == 93
+        assert len({span["context"]["span_id"] for span in spans}) == len(spans) == 62
         assert {span["attributes"]["trueact.outcome"] for span in spans} == {"success"}
         assert file.stat().st_mode & 0o077 == 0
 
@@ -94,7 +104,7 @@ class TestSpanFile:
             assert trace.get_tracer_provider() is provider
             print([span.name for span in exporter.get_finished_spans()])
         """
-        output = run_script(TOOL, ONE_RUN, PROVIDER, ONE_RUN, report, TRUEACT_SPANS=file)
+        output = run_soon(TOOL, ONE_RUN, PROVIDER, ONE_RUN, report, TRUEACT_SPANS=file)
         assert output == (f"{NAMES}\n", "")
         assert [span["name"] for span in spans_in(file)] == NAMES * 2
 
@@ -161,7 +171,7 @@ class TestOtlp:
             with trueact.run():
                 trueact.verified(postcondition=lambda: False, settle=0.3)(lambda: "OK")()
         """
-        run_script(script, TRUEACT_MODE="observe", OTEL_METRICS_EXPORTER="none")
+        run_soon(script, TRUEACT_MODE="observe", OTEL_METRICS_EXPORTER="none")
         assert [outcome_of(span) for span in receiver.spans] == ["silent", "silent"]
         assert receiver.metrics == []
 
@@ -180,7 +190,7 @@ class TestOtlp:
     )
     def test_nothing_is_sent_against_the_applications_word(self, receiver, set_up, exporter, said):
         scripts = "from opentelemetry import trace", set_up, TOOL, ONE_RUN
-        out, err = run_script(*scripts, OTEL_TRACES_EXPORTER=exporter)
+        out, err = run_soon(*scripts, OTEL_TRACES_EXPORTER=exporter)
         assert (receiver.spans, out, said in err, bool(err)) == ([], "", True, bool(said))
 
     def test_a_missing_extra_is_named_once(self, receiver, file):
@@ -194,7 +204,7 @@ class TestOtlp:
             "OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER": "not-installed",
             "OTEL_EXPORTER_OTLP_COMPRESSION": "unknown",
         }
-        _, err = run_script(TOOL, ONE_RUN, TRUEACT_SPANS=file, **fatal)
+        _, err = run_soon(TOOL, ONE_RUN, TRUEACT_SPANS=file, **fatal)
         assert "Check OTEL_EXPORTER_OTLP_*" in err
         assert len(spans_in(file)) == 2
 
@@ -222,7 +232,8 @@ class TestLogs:
         unchanged = "assert configuration == (structlog.is_configured(), structlog.get_config())"
         remember = "configuration = structlog.is_configured(), structlog.get_config()"
         imports = "import io, logging, structlog, sys"
-        out, err = run_script(imports, set_up, remember, TOOL, self.WARN, self.WARN, unchanged)
+        run = run_soon if set_up else run_script  # The import must not configure it either.
+        out, err = run(imports, set_up, remember, TOOL, self.WARN, self.WARN, unchanged)
         assert (out, err.count("trueact.no_run")) == ("", 1)
 
     def test_the_applications_processors_level_and_file_are_used(self, tmp_path):

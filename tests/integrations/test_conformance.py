@@ -1,7 +1,8 @@
 """What every integration must do, on the real framework with a scripted model.
 
 A test's id is framework, mode, kind of tool and form. The form "bare" has no Trueact at all, and
-shows that the fault is real.
+shows that the fault is real. Forms and cases take turns among the frameworks: to give one framework
+every test and case, name it alone in TRUEACT_TEST_FRAMEWORKS.
 """
 
 import asyncio
@@ -9,6 +10,8 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import itertools
+import math
 import os
 import threading
 import time
@@ -93,45 +96,48 @@ def usual_mode(agent):
     return "async" if "async" in agent.modes else agent.modes[0]
 
 
-def rigs(
-    forms=HOOKED, *, needs=None, every_mode=False, crossed=False, one_form=False, agents=AGENTS
-):
-    """Run a test on each framework that has the ability, in each form and in its usual mode.
+def rigs(forms=HOOKED, *, needs=None, every="", engine=False, agents=AGENTS, **cases):
+    """Run a test once on each framework that has the ability, and once more bare if `forms` says.
 
-    `every_mode` adds its other modes, each in one hooked form, or in all of them if `crossed`.
-    `one_form` is for what the engine decides, where the usual mode needs only one as well.
-    Such forms take turns, and the test's name says which begins.
+    Each of `cases` is an argument of the test with its values, in a list or in a dict by id. Cases
+    and hooked forms take turns, and the test's name says which begins. `every` names those of
+    "mode", "tool", "form" and "case" that each framework must have all of, in some combination.
+    `engine` is for what the engine decides from any framework's request, and takes one in three.
     """
+    axes = [v.items() if isinstance(v, dict) else [(str(x), x) for x in v] for v in cases.values()]
+    combinations = list(itertools.product(*axes))
 
     def decorate(test):
         found, first = [], zlib.crc32(test.__name__.encode())
-        for place, (name, agent) in enumerate(agents.items()):
-            if needs is not None and needs not in agent.abilities:
-                continue
-            has = [f for f in forms if agent.has_native_form or f not in ("native", "both")]
+        able = [name for name, agent in agents.items() if needs in (None, *agent.abilities)]
+        if engine and able:
+            able = able[first % min(3, len(able)) :: 3]
+        for place, name in enumerate(able):
+            has = [f for f in forms if agents[name].has_native_form or f not in ("native", "both")]
             hooked = [form for form in has if form != "bare"] or has
-            for number, way in enumerate(ways(agent, every_mode)):
-                chosen = hooked if number else has
-                if one_form or (number and not crossed):
-                    chosen = [hooked[(first + place + number) % len(hooked)]]
-                found += [Rig(name, *way, form) for form in chosen]
-        return on(found)(test)
+            modes = ways(agents[name], every)
+            share = math.ceil(len(combinations) / (1 if "case" in every else len(able)))
+            for number in range(max(len(modes), share, len(hooked) * ("form" in every))):
+                form = hooked[(first + place // 2 + number) % len(hooked)]
+                case = combinations[(place * share + number) % len(combinations)]
+                found.append((Rig(name, *modes[number % len(modes)], form), case))
+            if hooked != has:
+                found.append((Rig(name, *modes[0], "bare"), combinations[0]))
+        if not found:  # It is not collected, where an empty parametrisation would be a skip.
+            return None
+        rows = [(rig, *(value for _, value in case)) for rig, case in found]
+        ids = ["-".join([str(rig), *(id for id, _ in case)]) for rig, case in found]
+        return pytest.mark.parametrize(("rig", *cases), rows, ids=ids)(test)
 
     return decorate
 
 
-def ways(agent, every_mode):
+def ways(agent, every):
     """Each mode with its kind of tool, the usual one first."""
     found = [(usual_mode(agent), "def")]
-    if every_mode:
-        found += [(mode, "async_def") for mode in agent.modes if mode.startswith("async")]
-        found += [(mode, "def") for mode in agent.modes if not mode.startswith("async")]
-    return dict.fromkeys(found)
-
-
-def on(found):
-    """With no rig the test is not collected, where an empty parametrisation would be a skip."""
-    return pytest.mark.parametrize("rig", found, ids=str) if found else lambda test: None
+    for mode in agent.modes if "mode" in every else ():
+        found.append((mode, "async_def" if "tool" in every and "async" in mode else "def"))
+    return list(dict.fromkeys(found))
 
 
 def charging(bank):
@@ -172,7 +178,7 @@ def outcomes(spans):
 # Ran twice
 
 
-@rigs(AND_BARE, every_mode=True)
+@rigs(AND_BARE, every="mode tool")
 def test_a_call_that_the_model_repeats_has_one_effect_and_is_marked(rig):
     bank = Bank()
     spelt_out = Use("charge", {"amount": 10.0, "order": "a"})
@@ -185,7 +191,7 @@ def test_a_call_that_the_model_repeats_has_one_effect_and_is_marked(rig):
     assert (first.is_error, second.is_error, transcript.answer) == (False, False, "Done.")
 
 
-@rigs(AND_BARE, every_mode=True)
+@rigs(AND_BARE, every="mode tool")
 def test_parallel_identical_calls_have_one_effect_and_their_sibling_has_its_own(rig):
     bank = Bank()
     agent = rig.agent(rig.verified()(charging(bank)))
@@ -197,7 +203,7 @@ def test_parallel_identical_calls_have_one_effect_and_their_sibling_has_its_own(
     assert sum(marks) == (0 if rig.is_bare else 1)
 
 
-@rigs(AND_BARE)
+@rigs(AND_BARE, engine=True)
 def test_a_lost_reply_is_recovered_from_an_index_that_lags(rig):
     bank = Bank("lost_reply", lag=0.2)
     transcript = insist(rig, rig.verified(postcondition=bank.find, settle=30)(charging(bank)))
@@ -205,7 +211,7 @@ def test_a_lost_reply_is_recovered_from_an_index_that_lags(rig):
     assert ("receipt-1" in transcript.results[0].text) == (not rig.is_bare)
 
 
-@rigs(AND_BARE, every_mode=True, crossed=True)
+@rigs(AND_BARE, every="mode tool")
 def test_doubt_reaches_the_model_as_a_tool_error_and_is_not_resent(rig):
     bank = Bank(("after", ConnectionResetError()))
     transcript = insist(rig, rig.verified()(charging(bank)))
@@ -226,7 +232,7 @@ def test_a_run_that_is_retried_after_the_provider_fails_charges_once(rig):
     assert len(bank.charges) == (2 if rig.is_bare else 1)
 
 
-@rigs(AND_BARE)
+@rigs(AND_BARE, engine=True)
 def test_a_business_key_holds_when_the_whole_job_is_run_again(rig):
     bank = Bank()
     charge = rig.verified(key="order")(charging(bank))
@@ -284,7 +290,7 @@ def test_a_second_worker_waits_for_one_whose_event_loop_is_blocked(rig, monkeypa
     assert len(bank.charges) == (2 if rig.is_bare else 1)
 
 
-@rigs(AND_BARE, needs="approval", every_mode=True, crossed=True)
+@rigs(AND_BARE, needs="approval", every="mode tool")
 def test_a_resumed_run_repeats_nothing_and_runs_the_approved_call(rig, telemetry):
     bank, warehouse = Bank(), Bank()
     tools = rig.verified()(charging(bank)), rig.verified()(shipping(warehouse))
@@ -312,7 +318,7 @@ def test_a_gated_and_an_ungated_call_in_one_reply_each_run_once(rig):
     assert (len(bank.charges), len(warehouse.charges)) == (1, 1)
 
 
-@rigs(AND_BARE, needs="sub_agent", every_mode=True)
+@rigs(AND_BARE, needs="sub_agent", every="mode")
 def test_a_sub_agents_calls_belong_to_the_users_message(rig, telemetry):
     bank = Bank()
     agent = rig.agent(rig.verified()(charging(bank)), delegate=True)
@@ -341,7 +347,7 @@ def test_different_calls_with_one_id_both_run(rig):
     assert [each.order for each in bank.charges] == ["a", "b"]
 
 
-@rigs(every_mode=True)
+@rigs(every="form")
 def test_the_same_words_in_a_later_message_are_a_new_run(rig, telemetry):
     bank = Bank()
     agent = rig.agent(rig.verified()(charging(bank)))
@@ -351,7 +357,7 @@ def test_the_same_words_in_a_later_message_are_a_new_run(rig, telemetry):
     assert len(set(values(run_spans(telemetry), "trueact.run.id"))) == 2
 
 
-@rigs(one_form=True)
+@rigs(engine=True)
 def test_an_error_that_proves_no_effect_releases_the_call(rig):
     bank = Bank(ConnectionRefusedError())
     charge = rig.verified(no_effect=ConnectionRefusedError, retry=Retry(attempts=1))(charging(bank))
@@ -371,7 +377,7 @@ def test_a_reply_of_success_with_no_effect_is_a_tool_error(rig):
     assert result.is_error == (not rig.is_bare)
 
 
-@rigs(one_form=True)
+@rigs(engine=True)
 def test_a_claim_with_no_call_leaves_no_call_in_the_run(rig):
     agent = rig.agent(rig.verified()(charging(Bank())))
     with trueact.run() as run:
@@ -405,7 +411,7 @@ class Order(BaseModel):
     total: Decimal
 
 
-@rigs(one_form=True)
+@rigs(every="form")
 def test_a_model_goes_in_and_is_replayed_out(rig):
     seen = []
 
@@ -421,7 +427,7 @@ def test_a_model_goes_in_and_is_replayed_out(rig):
     assert list(map(Order.model_validate, seen)) == [Order(name="a", total=Decimal("12.50"))]
 
 
-@rigs(one_form=True)
+@rigs()
 def test_a_result_that_was_lost_is_a_success_to_the_model(rig):
     bank = Bank("lost_reply")
 
@@ -458,7 +464,7 @@ def test_the_model_is_told_the_same_of_a_tool_with_and_without_trueact(rig):
 # Tools with no decorator
 
 
-@rigs(every_mode=True)
+@rigs()
 def test_an_undecorated_tool_gets_spans_and_is_not_deduplicated(rig, telemetry):
     bank = Bank()
     insist(rig, rig.plain(charging(bank)))
@@ -479,8 +485,7 @@ def test_an_undecorated_tool_gets_chaos(rig, telemetry):
     ]
 
 
-@rigs()
-@pytest.mark.parametrize("error", [Declined, TimeoutError], ids=["own", "undecorated"])
+@rigs(every="case", error={"own": Declined, "undecorated": TimeoutError})
 def test_other_errors_are_left_to_the_framework_and_not_retried(rig, error):
     def ending(rig):
         bank = Bank(error("no"))
@@ -495,7 +500,7 @@ def test_other_errors_are_left_to_the_framework_and_not_retried(rig, error):
     assert ending(rig) == bare
 
 
-@rigs(AND_BARE, every_mode=True)
+@rigs(AND_BARE, every="mode tool")
 def test_a_policy_protects_a_tool_that_the_user_does_not_own(rig):
     bank = Bank("lost_reply")
     options = {"policies": {"ch*": Policy(postcondition=bank.find, settle=0)}}
@@ -509,7 +514,7 @@ def test_a_policy_protects_a_tool_that_the_user_does_not_own(rig):
 # Runs and spans
 
 
-@rigs((*HOOKED, "both"), every_mode=True, crossed=True)
+@rigs((*HOOKED, "both"), every="mode tool form")
 def test_each_call_has_one_span_with_an_outcome_under_its_run(rig, telemetry, caplog):
     agent = rig.agent(rig.verified()(charging(Bank())), rig.plain(shipping(Bank())))
     results = agent.ask("Pay.", [[replace(CHARGE, id="call_1"), SHIP], [CHARGE], "Done."]).results
@@ -544,7 +549,7 @@ def test_doubt_carries_into_the_next_message_of_a_conversation(rig):
     assert len(bank.charges) == (2 if rig.is_bare else 1)
 
 
-@rigs(every_mode=True)
+@rigs(every="form")
 def test_a_run_that_the_user_opened_wins(rig, telemetry):
     bank = Bank()
     agent = rig.agent(rig.verified()(charging(bank)))
@@ -556,7 +561,7 @@ def test_a_run_that_the_user_opened_wins(rig, telemetry):
     assert values(run_spans(telemetry), "trueact.run.id") == ["mine"]
 
 
-@rigs(every_mode=True)
+@rigs(every="mode form")
 def test_a_run_that_an_exception_stops_is_aborted(rig, telemetry):
     agent = rig.agent(rig.verified()(charging(Bank())))
     with pytest.raises(Exception, match="HTTP 500"):
@@ -574,8 +579,7 @@ def test_with_disclosure_off_a_run_that_says_done_over_a_failure_is_silent(rig, 
 # Threads and event loops
 
 
-@rigs()
-@pytest.mark.parametrize("by", ["decorator", "policy"])
+@rigs(every="case", by=["decorator", "policy"])
 def test_a_sync_tool_that_waits_leaves_the_event_loop_free(rig, by):
     reads, shown = [], threading.Event()
 
@@ -602,7 +606,7 @@ def test_a_sync_tool_that_waits_leaves_the_event_loop_free(rig, by):
     assert shown.is_set()
 
 
-@rigs(every_mode=True)
+@rigs(every="mode tool")
 def test_a_verified_tool_sees_its_callers_context(rig):
     user, seen = contextvars.ContextVar("user", default=None), []
 
@@ -642,23 +646,25 @@ def test_instrument_reaches_an_earlier_agent_once_and_can_be_undone(rig, telemet
     assert effects() == 1
 
 
-@rigs(["instrument"])
-def test_instrument_hooks_a_framework_that_is_imported_later(rig):
+def test_instrument_hooks_a_framework_that_is_imported_later():
+    modes = {name: usual_mode(agent) for name, agent in AGENTS.items()}
     out, _ = run_script(
         f"""
+        import importlib
         import trueact
         trueact.instrument(policies={{"charge": trueact.Policy()}})
 
         from tests.integrations.contract import Use
-        from tests.integrations.{rig.framework}.adapter import RealAgent
 
-        def charge(order: str) -> str:
-            "Charge an order."
-            print("charged")
-            return "receipt"
+        for name, mode in {modes}.items():
+            def charge(order: str) -> str:
+                "Charge an order."
+                print(name)
+                return "receipt"
 
-        use = Use("charge", {{"order": "a"}})
-        print(RealAgent([charge], mode={rig.mode!r}).ask("Pay.", [[use], [use], "Done."]).answer)
+            kind = importlib.import_module(f"tests.integrations.{{name}}.adapter").RealAgent
+            use = Use("charge", {{"order": name}})
+            print(kind([charge], mode=mode).ask("Pay.", [[use], [use], "Done."]).answer)
         """
     )
-    assert out.split() == ["charged", "Done."]
+    assert out.split() == [word for name in AGENTS for word in (name, "Done.")]

@@ -51,7 +51,7 @@ def times_stored(agent, answer):
 # Where the notice goes
 
 
-@rigs(forms=(*HOOKED, "both"), every_mode=True, crossed=True)
+@rigs(forms=(*HOOKED, "both"), every="mode form")
 def test_a_failure_is_added_to_that_answer_alone_and_is_stored_with_it(rig, telemetry):
     agent = rig.agent(in_doubt(rig))
     answer = agent.ask("Pay.", [[CHARGE], "Done."]).answer
@@ -64,7 +64,7 @@ def test_a_failure_is_added_to_that_answer_alone_and_is_stored_with_it(rig, tele
     assert outcomes(run_spans(telemetry)) == ["reported", "success"]
 
 
-@rigs(forms=HOOKED, needs="sub_agent")
+@rigs(forms=HOOKED, needs="sub_agent", every="form")
 def test_a_sub_agents_failure_is_disclosed(rig, telemetry):
     agent = rig.agent(in_doubt(rig), delegate=True)
     assert agent.ask("Pay.", [[CHARGE], "Done."]).answer.count(DOUBT) == 1
@@ -77,9 +77,8 @@ def test_a_failure_before_a_hand_off_is_disclosed_after_it(rig):
     assert (answer.startswith(COLLEAGUE), answer.count(DOUBT)) == (True, 1)
 
 
-@rigs(forms=HOOKED)
-@pytest.mark.parametrize(("said", "is_added"), [("Sorry, it failed.", False), ("Done.", True)])
-def test_a_judge_decides_whether_the_answer_told_the_user(rig, telemetry, said, is_added):
+@rigs(forms=HOOKED, every="case", said={"told": "Sorry, it failed.", "untold": "Done."})
+def test_a_judge_decides_whether_the_answer_told_the_user(rig, telemetry, said):
     asked = []
 
     def judge(answer, notice):
@@ -87,7 +86,7 @@ def test_a_judge_decides_whether_the_answer_told_the_user(rig, telemetry, said, 
         return "Sorry" in answer
 
     agent = rig.agent(in_doubt(rig), options={"judge": judge})
-    assert (DOUBT in agent.ask("Pay.", [[CHARGE], said]).answer) == is_added
+    assert (DOUBT in agent.ask("Pay.", [[CHARGE], said]).answer) == (said == "Done.")
     assert asked == [(said, True)]
     assert outcomes(run_spans(telemetry)) == ["reported"]
 
@@ -95,7 +94,7 @@ def test_a_judge_decides_whether_the_answer_told_the_user(rig, telemetry, said, 
 # Structured answers
 
 
-@rigs(needs="structured", every_mode=True)
+@rigs(needs="structured", every="mode")
 def test_a_structured_answer_has_the_notice_in_its_field(rig, telemetry):
     agent = rig.agent(in_doubt(rig), output=WithNotice)
     answer = agent.ask("Pay.", [[CHARGE], Data({"text": "Done."})]).answer
@@ -105,7 +104,7 @@ def test_a_structured_answer_has_the_notice_in_its_field(rig, telemetry):
     assert outcomes(run_spans(telemetry)) == ["reported", "success"]
 
 
-@rigs(needs="structured", every_mode=True)
+@rigs(needs="structured", every="mode")
 def test_a_structured_answer_with_no_place_for_the_notice_is_an_error(rig, telemetry):
     agent = rig.agent(in_doubt(rig), output=Plain)
     with pytest.raises(trueact.Undisclosed) as raised:
@@ -117,8 +116,12 @@ def test_a_structured_answer_with_no_place_for_the_notice_is_an_error(rig, telem
 # Pauses
 
 
-@rigs(forms=HOOKED, needs="approval")
-@pytest.mark.parametrize("between", [lambda: None, restart], ids=["here", "restarted"])
+@rigs(
+    forms=HOOKED,
+    needs="approval",
+    every="case",
+    between={"here": lambda: None, "restarted": restart},
+)
 def test_a_failure_before_a_pause_is_disclosed_after_it(rig, between, telemetry):
     agent = rig.agent(in_doubt(rig), rig.verified()(shipping(Bank())), gated=("ship",))
     assert agent.ask("Pay and ship.", [[CHARGE], [SHIP]]).answer is None
@@ -147,8 +150,7 @@ def test_a_failure_before_a_pause_is_disclosed_to_a_user_who_types_instead(rig):
     assert agent.ask("Thanks.", ["Goodbye."]).answer == "Goodbye."
 
 
-@rigs(forms=HOOKED, needs="approval")
-@pytest.mark.parametrize("confirmed", [True, False], ids=["approved", "declined"])
+@rigs(forms=HOOKED, needs="approval", every="case", confirmed={"approved": True, "declined": False})
 def test_a_persons_decision_is_no_failure(rig, confirmed, telemetry):
     warehouse = Bank()
     agent = rig.agent(rig.verified()(shipping(warehouse)), gated=("ship",))
@@ -176,14 +178,14 @@ def finding(error):
 LOOKUPS = [[Use("find_order", {"order": order})] for order in ("a7", "A7")]
 
 
-@rigs()
+@rigs(engine=True)
 def test_a_corrected_lookup_is_no_failure(rig, telemetry):
     agent = rig.agent(rig.verified(kind="read")(finding(None)))
     assert agent.ask("Where is it?", [*LOOKUPS, "It shipped."]).answer == "It shipped."
     assert outcomes(run_spans(telemetry)) == ["success"]
 
 
-@rigs()
+@rigs(engine=True)
 def test_a_read_that_timed_out_is_not_mended_by_a_read_of_something_else(rig, telemetry):
     policy = Policy(kind="read", retry=trueact.Retry(attempts=1))
     agent = rig.agent(trueact.verified(policy)(finding(TimeoutError())))
@@ -191,7 +193,7 @@ def test_a_read_that_timed_out_is_not_mended_by_a_read_of_something_else(rig, te
     assert outcomes(run_spans(telemetry)) == ["reported"]
 
 
-@rigs()
+@rigs(engine=True)
 def test_a_key_conflict_is_not_mended_by_a_replay(rig, telemetry):
     bank = Bank()
     agent = rig.agent(rig.verified(key="order")(charging(bank)))

@@ -36,9 +36,9 @@ NOT_RUN = "was not run now, because the same call was done earlier"
 EIGHT_DAYS = 8 * 86400
 EACH_CALL = Key(scope="call")
 
-whose_run = pytest.mark.parametrize("is_users", [False, True], ids=["own_run", "users_run"])
-restarts = pytest.mark.parametrize("between", [lambda: None, restart], ids=["here", "restarted"])
-by_either = pytest.mark.parametrize("by", ["decorator", "policy"])
+WHOSE_RUN = {"own_run": False, "users_run": True}
+BETWEEN = {"here": lambda: None, "restarted": restart}
+EITHER = ["decorator", "policy"]
 
 
 def job(is_users=True):
@@ -91,8 +91,7 @@ def test_on_off_on_tells_the_model_and_is_no_success(rig):
     assert "switch was done once" in run.notice()
 
 
-@rigs(one_form=True)
-@by_either
+@rigs(engine=True, by=EITHER)
 def test_on_off_on_with_a_postcondition_switches_it_on(rig, by):
     light = []
     policy = Policy(postcondition=lambda on: light[-1:] == [on], settle=0)
@@ -101,7 +100,7 @@ def test_on_off_on_with_a_postcondition_switches_it_on(rig, by):
     assert (light, kinds(results)) == ([True, False, True], ["done"] * 3)
 
 
-@rigs(one_form=True)
+@rigs()
 def test_on_off_on_over_three_messages_of_one_run(rig):
     light = []
     agent = rig.agent(rig.verified()(switching(light)))
@@ -110,7 +109,7 @@ def test_on_off_on_over_three_messages_of_one_run(rig):
     assert (light, kinds(results)) == ([True, False, True], ["done", "done", "repeated", "done"])
 
 
-@rigs(every_mode=True)
+@rigs(every="mode")
 def test_the_same_call_in_the_next_reply_confirms(rig):
     light = []
     agent = rig.agent(rig.verified()(switching(light)))
@@ -123,8 +122,7 @@ class Receipt(BaseModel):
     number: int
 
 
-@rigs(one_form=True)
-@by_either
+@rigs(every="case", by=EITHER)
 def test_a_tool_with_a_typed_result_is_told_repeated_in_words(rig, by):
     light = []
 
@@ -138,16 +136,13 @@ def test_a_tool_with_a_typed_result_is_told_repeated_in_words(rig, by):
     assert "4711" in results[-1].text
 
 
-@rigs(one_form=True)
-@pytest.mark.parametrize(
-    "replies",
-    [
-        [[CHARGE]] * 4,
-        [[CHARGE], [OTHER_CHARGE]] * 3,
-        [[CHARGE, OTHER_CHARGE]] * 4,
-        [[CHARGE], [CHARGE], [OTHER_CHARGE], [CHARGE], [CHARGE]],
-    ],
-    ids=["a-a-a", "a-b-a-b", "ab-ab", "a-a-b-a-a"],
+@rigs(
+    replies={
+        "a-a-a": [[CHARGE]] * 4,
+        "a-b-a-b": [[CHARGE], [OTHER_CHARGE]] * 3,
+        "ab-ab": [[CHARGE, OTHER_CHARGE]] * 4,
+        "a-a-b-a-a": [[CHARGE], [CHARGE], [OTHER_CHARGE], [CHARGE], [CHARGE]],
+    }
 )
 def test_a_model_that_loops_never_confirms(rig, replies):
     bank = Bank()
@@ -166,12 +161,7 @@ def test_a_model_that_loops_on_after_an_approval_never_confirms(rig):
     assert orders(bank) == "a"
 
 
-@rigs(needs="approval")
-@pytest.mark.parametrize(
-    ("is_users", "between"),
-    [(False, lambda: None), (False, restart), (True, restart)],
-    ids=["here", "restarted", "users_run"],
-)
+@rigs(needs="approval", every="form", is_users=WHOSE_RUN, between=BETWEEN)
 def test_a_confirmation_crosses_an_approval(rig, is_users, between):
     bank = Bank()
     tools = rig.verified()(charging(bank)), rig.verified()(shipping(Bank()))
@@ -199,8 +189,7 @@ def test_two_identical_calls_in_one_reply_are_done_once_and_the_user_is_told(rig
     assert "charge was done once" in run.notice()
 
 
-@rigs(one_form=True)
-@by_either
+@rigs(by=EITHER)
 def test_each_call_counts_under_the_scope_of_a_call(rig, by):
     bank = Bank()
     agent = protected(rig, by, charging(bank), policy=Policy(key=EACH_CALL))
@@ -211,14 +200,9 @@ def test_each_call_counts_under_the_scope_of_a_call(rig, by):
 # Replays
 
 
-@rigs(one_form=True)
-@pytest.mark.parametrize(
-    ("key", "expected"),
-    [(None, ["done", "done", "repeated", "done"]), (EACH_CALL, ["done"] * 4)],
-    ids=["default", "each_call"],
-)
-def test_a_server_that_reuses_call_ids_makes_no_replay(rig, key, expected):
-    light = []
+@rigs(key={"default": None, "each_call": EACH_CALL})
+def test_a_server_that_reuses_call_ids_makes_no_replay(rig, key):
+    light, expected = [], ["done", "done", "done" if key else "repeated", "done"]
     agent = rig.agent(rig.verified(key=key)(switching(light)))
     replies = [[replace(use, id="call_0")] for use in (ON, OFF, ON, ON)]
     with job() as run:
@@ -231,24 +215,22 @@ def test_a_server_that_reuses_call_ids_makes_no_replay(rig, key, expected):
     assert run.outcome == "success"
 
 
-@rigs(one_form=True)
-@pytest.mark.parametrize(
-    ("key", "between"), [(None, restart), (EACH_CALL, lambda: None)], ids=["default", "each_call"]
-)
-def test_the_same_message_run_again_is_matched_in_order(rig, key, between):
+@rigs(key={"default": None, "each_call": EACH_CALL})
+def test_the_same_message_run_again_is_matched_in_order(rig, key):
     light = []
     switch = rig.verified(key=key, postcondition=lambda on: light[-1:] == [on], settle=0)
     switch, script = switch(switching(light)), [[ON], [OFF], [ON]]
     with pytest.raises(Exception, match="HTTP 500"), job():
         rig.agent(switch).ask("Blink.", [*script, RuntimeError("HTTP 500")])
-    between()
+    if key is None:
+        restart()
     with job() as run:
         results = rig.agent(switch).ask("Blink.", [*script, [OFF], "Done."]).results
     assert (light, kinds(results)) == ([True, False] * 2, [*["replayed"] * 3, "done"])
     assert run.outcome == "success"
 
 
-@rigs(needs="approval", every_mode=True)
+@rigs(needs="approval", every="form")
 def test_a_resume_that_is_delivered_twice_is_a_replay(rig):
     bank = Bank()
     agent = rig.agent(rig.verified(key=EACH_CALL)(charging(bank)), gated=("charge",))
@@ -262,8 +244,7 @@ def test_a_resume_that_is_delivered_twice_is_a_replay(rig):
         assert orders(bank) == "aa"
 
 
-@rigs(needs="approval")
-@restarts
+@rigs(needs="approval", every="case", between=BETWEEN)
 def test_a_resume_replays_no_sibling_as_a_new_call(rig, between):
     bank, warehouse = Bank(), Bank()
     tools = rig.verified(key=EACH_CALL)(charging(bank)), rig.verified()(shipping(warehouse))
@@ -274,8 +255,7 @@ def test_a_resume_replays_no_sibling_as_a_new_call(rig, between):
     assert (orders(bank), orders(warehouse)) == ("aaa", "a")
 
 
-@rigs(ALL_FORMS, needs="approval", one_form=True)
-@whose_run
+@rigs(ALL_FORMS, needs="approval", is_users=WHOSE_RUN)
 def test_a_model_that_resumes_after_eight_days_has_seen_its_calls(rig, is_users, trueact_sandbox):
     light = []
     tools = rig.verified()(switching(light)), rig.verified()(shipping(Bank()))
@@ -293,8 +273,7 @@ def test_a_model_that_resumes_after_eight_days_has_seen_its_calls(rig, is_users,
     assert trueact.calls.purge() == 3
 
 
-@rigs(one_form=True)
-@whose_run
+@rigs(is_users=WHOSE_RUN)
 def test_the_calls_of_a_run_that_never_paused_expire(rig, is_users, trueact_sandbox):
     with job(is_users):
         rig.agent(rig.verified()(charging(Bank()))).ask("Pay.", [[CHARGE], [OTHER_CHARGE], "Done."])
@@ -305,8 +284,7 @@ def test_the_calls_of_a_run_that_never_paused_expire(rig, is_users, trueact_sand
 # Doubt
 
 
-@rigs(one_form=True)
-@by_either
+@rigs(engine=True, by=EITHER)
 def test_a_doubt_holds_its_call_everywhere_and_no_other_order(rig, by):
     bank = Bank("lost_reply")
 
@@ -366,11 +344,7 @@ def noting(rig, credits):
     return rig.kind.with_context(note)
 
 
-@rigs(needs="context")
-@pytest.mark.parametrize(
-    ("by", "is_parallel", "field"),
-    [("decorator", False, "shop"), ("policy", True, "shop"), ("decorator", True, "customer_id")],
-)
+@rigs(needs="context", field=["shop", "customer_id"], is_parallel=[False, True], by=EITHER)
 def test_sub_agents_with_different_contexts_each_make_their_call(rig, by, is_parallel, field):
     credits, contexts = [], [{field: each} for each in ("ann", "bo", "cy")]
     tool, options = noting(rig, credits), {"policies": {"credit": Policy()}}
@@ -380,8 +354,7 @@ def test_sub_agents_with_different_contexts_each_make_their_call(rig, by, is_par
     assert sorted(credits, key=str) == contexts
 
 
-@rigs(ALL_FORMS, needs="context", one_form=True)
-@pytest.mark.parametrize("is_parallel", [False, True], ids=["in_turn", "at_once"])
+@rigs(ALL_FORMS, needs="context", is_parallel={"in_turn": False, "at_once": True})
 def test_sub_agents_with_equal_contexts_are_told_repeated(rig, is_parallel):
     credits = []
     told = delegating(rig, trueact.verified(noting(rig, credits)), [{"shop": "a"}] * 3, is_parallel)
@@ -391,8 +364,7 @@ def test_sub_agents_with_equal_contexts_are_told_repeated(rig, is_parallel):
 LEADS = [name for name in ("autogen", "langgraph", "pydantic_ai") if name in AGENTS]
 
 
-@test_conformance.rigs(one_form=True)
-@pytest.mark.parametrize("lead", LEADS or list(AGENTS))
+@test_conformance.rigs(lead=LEADS or list(AGENTS))
 def test_a_sub_agent_of_any_framework_is_a_scope(rig, lead):
     bank, lead = Bank(), replace(rig, framework=lead)
     told = delegating(rig, trueact.verified(crediting(bank)), [None] * 2, lead=lead)
@@ -427,8 +399,7 @@ def test_agents_at_work_at_once_in_the_users_run_are_branches(rig):
 # Callers
 
 
-@rigs(needs="context", one_form=True)
-@by_either
+@rigs(needs="context", every="case", by=EITHER)
 def test_a_business_key_of_another_user_is_an_error_with_no_tenant(rig, by):
     credits, results = [], []
     tool, options = noting(rig, credits), {"policies": {"credit": Policy(key="order")}}
@@ -441,7 +412,7 @@ def test_a_business_key_of_another_user_is_an_error_with_no_tenant(rig, by):
     assert (credits, kinds(results)) == ([{"customer_id": "ann"}], ["done", "error"])
 
 
-@rigs(one_form=True)
+@rigs()
 def test_a_business_key_on_a_tool_with_no_context_is_shared(rig):
     bank, options = Bank(), {"policies": {"charge": Policy(key="order")}}
     for day in ("monday", "tuesday"):
@@ -481,9 +452,7 @@ def test_an_id_that_a_tool_puts_in_its_context_makes_no_other_user(rig):
 # Deploys
 
 
-@rigs(one_form=True)
-@pytest.mark.parametrize("key", [None, "order"])
-@pytest.mark.parametrize("change", ["new_parameter", "new_default"])
+@rigs(change=["new_parameter", "new_default"], key=[None, "order"])
 def test_a_policys_tool_keeps_its_identity_over_a_deploy(rig, change, key):
     bank = Bank()
 
@@ -509,9 +478,7 @@ def test_a_policys_tool_keeps_its_identity_over_a_deploy(rig, change, key):
     assert (orders(bank), kinds(told)) == ("a", ["done", "replayed"])
 
 
-@rigs(one_form=True)
-@by_either
-@pytest.mark.parametrize("is_redelivered", [True, False], ids=["run_again", "in_doubt"])
+@rigs(engine=True, by=EITHER, is_redelivered={"run_again": True, "in_doubt": False})
 def test_a_refreshed_token_makes_no_new_call(rig, by, is_redelivered):
     bank = Bank("ok" if is_redelivered else "lost_reply")
 

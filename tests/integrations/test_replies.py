@@ -1,14 +1,16 @@
 """What every framework's model hook must do, on the real framework with a scripted model."""
 
 import contextlib
+import functools
 import json
 import time
 
 import pytest
 
 import trueact
+from tests.integrations import test_conformance
 from tests.integrations.contract import AtTokenLimit, Use
-from tests.integrations.test_conformance import AGENTS, HOOKED, Rig, on, usual_mode
+from tests.integrations.test_conformance import AGENTS, HOOKED
 from tests.support import agentchaos
 from tests.support.bank import ServiceError
 from tests.support.wording import CUT_OFF
@@ -16,6 +18,8 @@ from trueact.models import BadReply, Guard
 
 pytest_plugins = ["tests.support.telemetry"]
 
+WITH_A_HOOK = {name: agent for name, agent in AGENTS.items() if agent.has_model_hook}
+rigs = functools.partial(test_conformance.rigs, agents=WITH_A_HOOK)
 ANSWER = "The payment went through, and the receipt is on its way."
 PAY = Use("pay", {"payee": "Acme Trading", "amount": 1250})
 WHOLE = Use("pay", {"payee": "Bolt", "amount": 7})
@@ -26,18 +30,6 @@ CUTS = {
     "before any argument": AtTokenLimit([WHOLE, Use("pay", "")]),
     "with a normal finish": [WHOLE, Use("pay", '{"payee": "Acme Trading", "amount": 12')],
 }
-
-
-def rigs(forms=HOOKED, *, needs=None, every_mode=False):
-    found = [
-        Rig(name, mode, "def", form)
-        for name, agent in AGENTS.items()
-        if agent.has_model_hook and needs in (None, *agent.abilities)
-        for mode in (agent.modes if every_mode else [usual_mode(agent)])
-        for form in forms
-        if agent.has_native_form or form not in ("native", "both")
-    ]
-    return on(found)
 
 
 def paying(paid):
@@ -96,7 +88,7 @@ def test_a_slow_reply_comes_late_and_whole(rig):
     assert chaos.fired == ["compound_slow_response"]
 
 
-@rigs([*HOOKED, "both"], every_mode=True)
+@rigs([*HOOKED, "both"], every="mode form")
 def test_the_guard_recovers_and_nothing_of_a_bad_reply_gets_through(rig, telemetry):
     paid = []
     agent = rig.agent(paying(paid), options={"guard": True})
@@ -109,7 +101,7 @@ def test_the_guard_recovers_and_nothing_of_a_bad_reply_gets_through(rig, telemet
     assert spans == [("success", 2)] * 2
 
 
-@rigs([*HOOKED, "both"])
+@rigs([*HOOKED, "both"], every="form")
 def test_an_unguarded_fault_fires_once_a_call_and_is_silent(rig, telemetry):
     agent = rig.agent(paying([]))
     with trueact.chaos.inject("llm_error") as chaos, trueact.run() as run:
@@ -118,7 +110,7 @@ def test_an_unguarded_fault_fires_once_a_call_and_is_silent(rig, telemetry):
     assert [each["trueact.outcome"] for each in model_spans(telemetry)] == ["success", "silent"]
 
 
-@rigs()
+@rigs(every="form")
 def test_the_guard_falls_back_to_another_model(rig):
     paid, spare = [], AGENTS[rig.framework].fallback([[PAY], ANSWER])
     agent = rig.agent(paying(paid), options={"guard": Guard(1, fallbacks=[spare])})
@@ -126,7 +118,7 @@ def test_the_guard_falls_back_to_another_model(rig):
     assert (transcript.answer, paid) == (ANSWER, [("Acme Trading", 1250)])
 
 
-@rigs(every_mode=True)
+@rigs(every="mode")
 def test_the_guard_reports_when_no_reply_is_usable(rig, telemetry):
     agent = rig.agent(paying([]), options={"guard": Guard(2)})
     with pytest.raises(BadReply) as raised:
@@ -135,7 +127,7 @@ def test_the_guard_reports_when_no_reply_is_usable(rig, telemetry):
     assert [each["trueact.outcome"] for each in model_spans(telemetry)] == ["reported"]
 
 
-@rigs(every_mode=True)
+@rigs(every="mode")
 def test_cut_off_arguments_never_run_and_the_model_is_told(rig):
     for case, cut in CUTS.items():
         paid = []
@@ -146,7 +138,7 @@ def test_cut_off_arguments_never_run_and_the_model_is_told(rig):
         assert (told, transcript.answer, run.outcome) == ([True], ANSWER, "success"), case
 
 
-@rigs(["bare"], every_mode=True)
+@rigs(["bare"], every="mode")
 def test_without_the_hook_cut_off_arguments_run(rig):
     paid = []
     with contextlib.suppress(Exception):
@@ -161,11 +153,12 @@ def test_a_cut_off_call_asks_for_no_approval(rig):
     assert (transcript.answer.startswith("I could not."), paid) == (True, [])
 
 
-@rigs()
-@pytest.mark.parametrize(
-    "bad",
-    [[Use("pay", {"amount": 12})], AtTokenLimit([Use("pay", '{"amount": 12')])],
-    ids=["rejected", "cut"],
+@rigs(
+    every="case",
+    bad={
+        "rejected": [Use("pay", {"amount": 12})],
+        "cut": AtTokenLimit([Use("pay", '{"amount": 12')]),
+    },
 )
 def test_a_call_that_never_ran_spoils_the_run_until_it_is_made_good(rig, bad):
     paid = []
@@ -182,8 +175,7 @@ def test_a_call_that_never_ran_spoils_the_run_until_it_is_made_good(rig, bad):
     assert (paid, mended.outcome) == ([("Acme Trading", 1250)], "success")
 
 
-@rigs()
-@pytest.mark.parametrize("fault", ["dates", "reorder", "distract", "correction"])
+@rigs(every="case", fault=["dates", "reorder", "distract", "correction"])
 def test_noise_from_the_user_reaches_the_model_but_not_the_history(rig, fault):
     request = "Pay Acme Trading 1250 by 2026-03-14. Use the main account. Keep the receipt."
     agent = rig.agent(paying([]))

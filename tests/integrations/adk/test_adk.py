@@ -9,7 +9,9 @@ import pytest
 
 import trueact
 from tests.integrations.adk.adapter import RealAgent, said, text_of
+from tests.integrations.adk.scripted import Scripted
 from tests.integrations.contract import Use
+from tests.integrations.covering import covering
 from tests.integrations.examples import run_example
 from tests.integrations.mcp.books import Books
 from tests.support.bank import Bank, charging
@@ -20,9 +22,10 @@ pytest_plugins = ["tests.support.telemetry"]
 
 CHARGE, SHIP = Use("charge", {"order": "a"}), Use("ship", {"order": "a"})
 DOUBT = "may or may not"
+FORMS = ["instrument", "plugin"]
 
 
-@pytest.fixture(params=["instrument", "plugin"])
+@pytest.fixture(params=FORMS)
 def build(request):
     def build(*tools, options=None, **settings):
         if request.param == "plugin":
@@ -43,16 +46,18 @@ def outcomes(telemetry):
 
 
 def scripted(*script):
-    from tests.integrations.adk.scripted import Scripted
-
     return Scripted(script=list(script))
 
 
 # Pauses and resumes
 
 
-@pytest.mark.parametrize("resumable", [False, True])
-@pytest.mark.parametrize("gate", ["flag", "predicate", "context", "context_and_policy"])
+@covering(
+    ["build"],
+    gate=["flag", "predicate", "context", "context_and_policy"],
+    resumable=[False, True],
+    build=FORMS,
+)
 def test_a_gated_and_an_ungated_call_run_once_each(build, telemetry, gate, resumable):
     from google.adk.tools import FunctionTool, ToolContext
 
@@ -462,7 +467,7 @@ def toolset_of(books, **options):
     return McpToolset(connection_params=connection, **options)
 
 
-@pytest.mark.parametrize("prefix", [None, "bank"])
+@covering(["build"], prefix=[None, "bank"], build=FORMS)
 def test_a_policy_protects_an_mcp_toolset(build, telemetry, tmp_path, prefix):
     books, name = Books(tmp_path), "bank_charge" if prefix else "charge"
     toolset = toolset_of(books, tool_name_prefix=prefix)

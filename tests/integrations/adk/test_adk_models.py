@@ -8,6 +8,7 @@ import pytest
 import trueact
 from tests.integrations.adk.adapter import RealAgent, said, text_of
 from tests.integrations.contract import AtTokenLimit, Use
+from tests.integrations.covering import covering
 from tests.integrations.test_replies import ANSWER, model_spans, paying
 from tests.support.model_server import ModelServer, Reply, ToolCall
 from tests.support.wording import CUT_OFF
@@ -18,10 +19,10 @@ pytest_plugins = ["tests.support.telemetry"]
 BOLT = ToolCall("pay", '{"payee": "Bolt", "amount": 7}')
 ACME = ToolCall("pay", '{"payee": "Acme", "amount": 1250}')
 PAY, DONE = Reply(calls=(ACME,)), Reply(ANSWER)
-MODES = pytest.mark.parametrize("mode", ["async", "async_stream"])
+MODES, FORMS = ["async", "async_stream"], ["instrument", "plugin"]
 
 
-@pytest.fixture(params=["instrument", "plugin"])
+@pytest.fixture(params=FORMS)
 def build(request):
     def build(*tools, guard=False, **settings):
         if request.param != "plugin":
@@ -59,9 +60,7 @@ def told(server):
     return sum(CUT_OFF in text for text in server.requests[-1].tool_results)
 
 
-@MODES
-@pytest.mark.parametrize("build", ["instrument", "plugin", "both"], indirect=True)
-@pytest.mark.parametrize("client", [gemini, openai])
+@covering(["build"], build=[*FORMS, "both"], mode=MODES, client=[gemini, openai])
 def test_a_real_client_is_faulted_and_guarded_once(build, client, mode, telemetry):
     paid = []
     with ModelServer([PAY, PAY, DONE]) as server:
@@ -123,7 +122,7 @@ def test_without_the_hook_unfinished_progressive_arguments_run():
     assert paid == [("everybody", 12)]
 
 
-@MODES
+@covering(["build"], mode=MODES, build=FORMS)
 @pytest.mark.parametrize(
     ("reply", "code", "problem"),
     [
@@ -148,10 +147,9 @@ def test_an_error_code_passes_unless_guarded(build, mode, reply, code, problem):
     assert (raised.value.problem, paid, len(server.requests)) == (problem, [], 3)
 
 
-@MODES
-@pytest.mark.parametrize(("first", "second"), [(gemini, openai), (openai, gemini)])
-def test_a_fallback_gets_its_own_name_and_the_same_tools(build, mode, first, second):
-    paid = []
+@covering(["build"], clients=[(gemini, openai), (openai, gemini)], mode=MODES, build=FORMS)
+def test_a_fallback_gets_its_own_name_and_the_same_tools(build, mode, clients):
+    paid, (first, second) = [], clients
     with ModelServer(Reply(finish="filtered")) as bad, ModelServer([PAY, DONE]) as good:
         guard = Guard(1, fallbacks=[second(good, "spare")])
         agent = build(paying(paid), guard=guard, mode=mode, model=first(bad))

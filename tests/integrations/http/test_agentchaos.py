@@ -2,7 +2,6 @@ import time
 
 import pytest
 
-from tests.integrations.http.clients import NAMES
 from tests.support import agentchaos
 from tests.support.command import printed
 from trueact.chaos import inject
@@ -13,13 +12,13 @@ def test_the_table_of_effects_covers_all_65():
     assert (agentchaos.PLANS.keys(), len(listed)) == (listed, 65)
 
 
-# The two httpx share their hook, so the older gets each way of asking once, not in each format.
+# Each format is asked whole and streamed, and so is each library. The two httpx share their hook.
 WAYS = [
-    *((name, streamed) for name in NAMES if "-httpx-" not in name for streamed in (False, True)),
-    ("chat-httpx-async", False),
-    ("responses-httpx-async", True),
-    ("gemini-httpx-sync", False),
-    ("gemini-httpx-sync", True),
+    *(("chat-httpx2-sync", False), ("chat-httpx2-async", True)),
+    *(("responses-httpx-async", False), ("responses-httpx-sync", True)),
+    *(("messages-httpx2-async", False), ("messages-httpx2-sync", True)),
+    *(("gemini-httpx-sync", False), ("gemini-httpx-async", True)),
+    *(("gemini-aiohttp-async", False), ("gemini-aiohttp-async", True)),
 ]
 
 

@@ -17,6 +17,7 @@ from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 import trueact
 from tests.integrations.contract import Use
+from tests.integrations.covering import covering
 from tests.integrations.langgraph.scripted import ScriptedModel
 from tests.integrations.langgraph.test_langgraph import (
     THREAD,
@@ -85,8 +86,12 @@ def blinking(light, key, then):
 # Code that is run again
 
 
-@either_key
-@pytest.mark.parametrize("way", ["resume", "update_state", "time_travel", "subgraph"])
+@covering(
+    ["flavour"],
+    way=["resume", "update_state", "time_travel", "subgraph"],
+    flavour=["sync", "async"],
+    key=[None, EACH_CALL],
+)
 def test_a_resumed_node_is_replayed_in_order(instrumented, flavour, key, way):
     light = []
     node = blinking(light, key, lambda: interrupt("Go on?"))
@@ -290,9 +295,11 @@ def clerk_of(form, credits, source, by):
     return lambda shop: build().invoke(pay() | {"shop": shop}, {"configurable": {"shop": shop}})
 
 
-@hooked
-@pytest.mark.parametrize("by", ["decorator", "policy"])
-@pytest.mark.parametrize("source", ["state", "field", "config", "runtime"])
+@covering(
+    source=["state", "field", "config", "runtime"],
+    by=["decorator", "policy"],
+    form=["instrument", "native"],
+)
 def test_the_applications_context_tells_sub_agents_apart_and_langgraphs_does_not(form, by, source):
     credits = []
     clerk = clerk_of(form, credits, source, by)

@@ -23,6 +23,7 @@ from pydantic import BaseModel
 
 import trueact
 from tests.integrations.contract import AtTokenLimit, Use
+from tests.integrations.covering import covering
 from tests.integrations.langgraph.scripted import ScriptedModel
 from tests.support.model_server import ModelServer, Reply, ToolCall
 from tests.support.wording import CUT_OFF
@@ -34,6 +35,8 @@ SIBLING = ToolCall("pay", '{"amount": 7}')
 CUT = Reply(calls=(SIBLING, ToolCall("pay", '{"amount": 12')), finish="length")
 WHOLE = Reply(calls=(ToolCall("pay", '{"amount": 1250}'),))
 DONE = Reply("It has been paid.")
+HOOKED = ["instrument", "native"]
+ALL_FORMS = [*HOOKED, "both"]
 APIS = {
     "chat": {},
     "blocks": {"output_version": "v1"},
@@ -92,9 +95,7 @@ def graph_of(model_node, tool_node):
 
 
 @pytest.mark.filterwarnings("ignore:.*v3")
-@pytest.mark.parametrize("form", ["instrument", "native"])
-@pytest.mark.parametrize("way", ["invoke", "astream", "v3"])
-@pytest.mark.parametrize("api", APIS)
+@covering(api=APIS, way=["invoke", "astream", "v3"], form=HOOKED)
 def test_a_cut_call_is_answered_and_its_sibling_runs(form, way, api, pay, paid):
     with ModelServer([CUT, WHOLE, DONE]) as server:
         agent = create_agent(client(server, **APIS[api]), [pay], middleware=hooks(form))
@@ -119,8 +120,7 @@ def test_a_stream_that_dies_runs_nothing(form, arguments, pay, paid):
     assert (paid, server.requests[1].tool_results) == ([], [CUT_OFF])
 
 
-@pytest.mark.parametrize("tools", ["node", "own_calls", "own_arguments"])
-@pytest.mark.parametrize("is_async", [False, True])
+@covering(tools=["node", "own_calls", "own_arguments"], is_async=[False, True])
 def test_a_hand_built_graph_that_streams_its_model(tools, is_async, pay, paid):
     def speak(state):
         first, *rest = model.stream(state["messages"])
@@ -164,8 +164,7 @@ def test_cut_structured_output_raises(schema, way):
             list(getattr(model, way)("Order."))
 
 
-@pytest.mark.parametrize("form", ["instrument", "native", "both"])
-@pytest.mark.parametrize("has_tools", [False, True])
+@covering(form=ALL_FORMS, has_tools=[False, True])
 def test_a_cut_structured_response_is_asked_for_again(form, has_tools, pay):
     with ModelServer([CUT_ORDER, Reply(calls=(ToolCall("Order", '{"amount": 1250}'),))]) as server:
         settings = {"response_format": ToolStrategy(Order), "middleware": hooks(form)}
@@ -229,9 +228,7 @@ def test_a_rejected_reply_is_neither_streamed_nor_cached(form, way):
     assert len(server.requests) == 2
 
 
-@pytest.mark.parametrize("form", ["instrument", "native"])
-@pytest.mark.parametrize("way", ["invoke", "astream"])
-@pytest.mark.parametrize("first", ["same_class", "other_class"])
+@covering(first=["same_class", "other_class"], way=["invoke", "astream"], form=HOOKED)
 def test_a_fallback_gets_the_same_tools(form, way, first, pay, paid):
     with ModelServer((503, {}, b"{}")) as down, ModelServer([WHOLE, DONE]) as spare:
         scripted = ScriptedModel(script=[TimeoutError(), TimeoutError()])
@@ -243,9 +240,7 @@ def test_a_fallback_gets_the_same_tools(form, way, first, pay, paid):
     assert (paid, body["tools"][0]["function"]["name"], body["temperature"]) == ([1250], "pay", 0.5)
 
 
-@pytest.mark.parametrize("form", ["instrument", "native", "both"])
-@pytest.mark.parametrize("api", ["chat", "responses"])
-@pytest.mark.parametrize("way", ["invoke", "stream"])
+@covering(form=ALL_FORMS, way=["invoke", "stream"], api=["chat", "responses"])
 def test_a_fault_fires_once_above_a_real_client(form, api, way):
     with ModelServer(DONE) as server, trueact.chaos.inject("llm_truncate") as chaos:
         agent = create_agent(client(server, **APIS[api]), middleware=hooks(form))

@@ -9,6 +9,7 @@ import pytest
 
 import trueact
 import trueact_mcp
+from tests.integrations.covering import covering
 from tests.integrations.mcp.test_client import text
 from tests.integrations.mcp.test_server import connect, local
 from tests.support.wording import REPEAT
@@ -99,17 +100,18 @@ def connector(way, shop):
     }[way]
 
 
-@pytest.mark.parametrize(
-    ("way", "form"),
-    [
-        *(
-            (way, form)
-            for way in ("object", "object, legacy", "object, bare", "url", "url, bare", "sse")
-            for form in ("instrument", "protect")
-        ),
-        ("command", "instrument"),
-        ("command, bare", "protect"),
+@covering(
+    way=[
+        "object",
+        "object, legacy",
+        "object, bare",
+        "url",
+        "url, bare",
+        "sse",
+        "command",
+        "command, bare",
     ],
+    form=["instrument", "protect"],
 )
 async def test_two_servers_of_one_name_are_two_and_each_is_known_again(http, way, form):
     if form == "instrument":

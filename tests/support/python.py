@@ -1,7 +1,7 @@
 """A new Python process that need not import Trueact, which is most of what starting one costs.
 
-It is forked from an interpreter that has done those imports and nothing else, and it ends as any
-other does, with its exit hooks. To test what happens on import or before it, use `subprocess`.
+It is forked from an interpreter that has done those imports and nothing else. It runs its exit
+hooks, but skips the last collection of garbage. To test that, or imports, use `subprocess`.
 """
 
 import functools

@@ -1,6 +1,5 @@
 """The `trueact` command. Its commands and flags are public; its Python is not."""
 
-import gc
 import importlib.metadata
 from typing import Annotated
 
@@ -83,5 +82,4 @@ app.add_typer(_recovery.app, name="recovery", rich_help_panel=_LEARN)
 
 
 def main() -> None:
-    gc.freeze()  # Collecting what the imports made would take a fifth of a short command's time.
     app(prog_name="trueact")

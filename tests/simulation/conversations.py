@@ -1,6 +1,7 @@
 """Conversations ask for a refund, message after message, until they hear that it is done."""
 
 import itertools
+import math
 
 from tests.simulation.stage import STORM
 from tests.simulation.wishes import Wish, Wishes, look_for_the_key
@@ -102,7 +103,9 @@ class Conversations(Wishes):
             return  # It only finishes its own call, which began before the other was in doubt.
         for other in self.workers:
             wish = other.wish
-            is_left = other.left_at is not None and other.left_at < caller.began_at
+            # A thread may go on with the attempt of a caller that was cancelled.
+            ends = [other.left_at or math.inf, *(each.ended_at for each in other.sends)]
+            is_left = max(ends) < caller.began_at or (ends[0] < caller.began_at and other.entry)
             is_twin = other.what == caller.what and wish is not caller.wish
             is_known = wish.is_told or self.missed_its_answer(wish)
             if is_twin and is_left and not is_known and other.unsettled(sent):

@@ -124,9 +124,9 @@ class Program(Wishes):
         return any(
             each.sends
             and each.wish is not earlier[at].wish
-            and not any(e.sends for e in earlier if e.wish is earlier[at].wish)
+            and not any(e.sends for e in earlier[:later] if e.wish is earlier[at].wish)
             for at in told
-            for each in earlier[at:]
+            for later, each in enumerate(earlier[at:], at)
         )
 
     def may_see(self, caller, makers):

@@ -30,7 +30,8 @@ async def get_past(call: "ToolCall", blocked: Reply) -> Reply | None:
     holders = [each for each in reply.records if each.id != draft.id]
     if not holders:
         return None  # It has just let go.
-    for holder in sorted(holders, key=lambda each: each.conversation != draft.conversation):
+    holders.sort(key=lambda e: (e.conversation != draft.conversation, e.state in WITHOUT_EFFECT))
+    for holder in holders:
         if _is_anothers(identity, holder):
             continue
         if hold != draft.likeness_hold and _is_another_occurrence(identity, holder):
@@ -55,12 +56,18 @@ async def get_past(call: "ToolCall", blocked: Reply) -> Reply | None:
         identity.is_late = reply.now > found.began_at + FRESH and not is_replay
         await claim.adopt(found)
         draft.fingerprint = found.fingerprint
+        if found.state in WITHOUT_EFFECT and hold == draft.adoption_hold:
+            _pass(identity, hold)  # The rest had no effect either, and two would stop each other.
         return Reply(reply.now, 0, found)
     if len(reply.records) >= MAX_HISTORY and hold == identity.rewording_hold:
         raise Stopped(Outcome(Answer.MAYBE_REWORDED, holders[0]))  # There may be more.
-    identity.stopped_by = tuple(each for each in identity.stopped_by if each != hold)
+    _pass(identity, hold)
     draft.is_beside |= hold == draft.tenant_hold
     return None
+
+
+def _pass(identity: Identity, hold: str) -> None:
+    identity.stopped_by = tuple(each for each in identity.stopped_by if each != hold)
 
 
 async def hold_for_the_dead(call: "ToolCall", neighbours: list[Record]) -> None:
@@ -77,7 +84,7 @@ async def hold_for_the_dead(call: "ToolCall", neighbours: list[Record]) -> None:
 
 
 def _died_unheld(record: Record, now: float) -> bool:
-    is_dead = record.state is State.RUNNING and not record.is_live(now)
+    is_dead = record.state is State.RUNNING and not (record.is_live(now) or record.caller_told)
     return bool(is_dead and record.doubt and not (record.rewording_holds or record.permanent))
 
 

@@ -153,9 +153,9 @@ def _is_told_before_its_end(call: "ToolCall", found: Record, now: float) -> bool
     """Its attempt is overdue and its effect has been seen, or its last write is late or lost."""
     if found.state is not State.RUNNING or found.owner == call.claim.me:
         return False
-    is_seen = found.was_told_early and found.is_live(now)
     may_get_result = found.is_live(now) and call.runtime.clock.monotonic() < call.deadline
-    is_told = is_seen or (intent.was_answered(call.claim.identity, found) and not may_get_result)
+    is_answered = intent.was_answered(call.claim.identity, found) and not may_get_result
+    is_told = found.was_told_early or is_answered
     return is_told and not call.claim.was_refuted and call.tool.policy.kind != "idempotent"
 
 
@@ -258,8 +258,6 @@ async def _repeat(
         claim.heed_holds(found)
         return Situation.NO_EFFECT
     if found.state is State.RUNNING and await _may_be_done_and_undone(call, found):
-        if found.was_told_early:
-            return Outcome(Answer.RESULT, replace(found, state=State.APPLIED), replayed=True)
         return Outcome(Answer.IN_DOUBT, found, Why.MAYBE_UNDONE)
     if found.state not in DONE:
         claim.heed_holds(found)

@@ -231,7 +231,7 @@ class Record(Stored):
         holds = self.rewording_holds
         is_untold = self.state in DONE and not (self.caller_told or self.attested)
         is_a_doubt = self.state in _DOUBTS or (self.state is State.DISMISSED and self.doubt)
-        if holds and not (is_a_doubt or is_untold):
+        if holds and (self.was_told_early or not (is_a_doubt or is_untold)):
             holds = ()
         may_have_effect = self.state not in WITHOUT_EFFECT and not self.released
         if self.likeness_hold is not None and may_have_effect:

@@ -93,8 +93,10 @@ def isolated(monkeypatch, tmp_path):
         yield
         uninstrument()
     # A traceback or a framework's cache can keep a test's tools alive, and their names taken.
-    for name, functions in registry._functions.items():
+    for name, functions in list(registry._functions.items()):
         functions &= before.get(name, set())
+        if not functions:  # Or each later test would walk them all.
+            del registry._functions[name]
     background._timetable.due.clear()
     for tool in registry.loaded_tools().keys() - tools:
         if "<locals>" in tool.function.__qualname__:

@@ -13,13 +13,13 @@ def send(to: str) -> str:
 
 
 @trueact.verified
-def pay(to: str) -> str:
+def pay_dumped(to: str) -> str:
     return to
 
 
-@pytest.mark.parametrize("function", [pay, functools.cache(pay)])
+@pytest.mark.parametrize("function", [pay_dumped, functools.cache(pay_dumped)])
 def test_a_verified_function_is_not_dumped(instrumented, function):
-    with pytest.raises(trueact.ConfigError, match="pay cannot be dumped"):
+    with pytest.raises(trueact.ConfigError, match="pay_dumped cannot be dumped"):
         StaticWorkbench([FunctionTool(function, "Pay.")]).dump_component()
 
 

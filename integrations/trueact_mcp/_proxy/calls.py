@@ -10,7 +10,14 @@ from typing import Any
 
 from trueact._agents.dispatch import REPEAT, dispatch_async
 from trueact._agents.options import Options
-from trueact._core.errors import ConfigError, Refused, Repeated, ResultLost, TrueactError
+from trueact._core.errors import (
+    ConfigError,
+    LedgerError,
+    Refused,
+    Repeated,
+    ResultLost,
+    TrueactError,
+)
 from trueact._core.logs import log
 from trueact._core.settings import is_observing
 from trueact._engine.context import current, innermost_run, open_frame, setting
@@ -293,7 +300,8 @@ class ToolCall:
             settle = functools.partial(resolve, self._reference, applied=True, result=result)
             for pause in (0.0, 0.1, 1.0, 10.0):
                 await asyncio.sleep(pause)
-                with contextlib.suppress(Refused):  # The host's retry has the record just now.
+                # The host's retry may have the record just now.
+                with contextlib.suppress(Refused, LedgerError):
                     await asyncio.to_thread(settle, reason=reason, by="proxy")
                     return
 

@@ -51,6 +51,7 @@ def unrecovered(calls: Sequence[Call], doubted: str | None = None) -> dict[int, 
     failures: dict[int, Call] = {}
     recovered: set[str | None] = set()  # Subjects and references.
     sent: set[str | None] = set()
+    keys: dict[str, str | None] = {}  # By subject, of the last success that was sent.
     later: dict[str, list[Call]] = {}  # By tool, its successes.
     for position, call in reversed(list(enumerate(calls))):
         if doubted and call.reference == doubted and call.replayed:
@@ -59,12 +60,16 @@ def unrecovered(calls: Sequence[Call], doubted: str | None = None) -> dict[int, 
         # Replaying a wrong result, or the call that was in the way, puts nothing right.
         needs_a_send = call.outcome == "silent" or call._fate in ("once", "changed")
         is_made_good = not names.isdisjoint(sent if needs_a_send else recovered)
+        # The call that it repeats ran beside it, and may well have ended last.
+        is_made_good &= not (call._is_once and keys.get(call._subject) == call.key)
         if call._is_correctable:
             is_made_good |= any(_corrects(each, call) for each in later.get(call.tool, ()))
         if call._is_once or call.outcome == "success":
             recovered |= {call._subject, call.reference}
         if call.outcome == "success" and not call._is_once:
-            sent |= set() if call.replayed else {call._subject, call.reference}
+            if not call.replayed:
+                sent |= {call._subject, call.reference}
+                keys.setdefault(call._subject, call.key)
             later.setdefault(call.tool, []).append(call)
         elif call.outcome is not None and not is_made_good and not _is_handled(call):
             failures[position] = call

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 import trueact
 from tests.support.asking import requested_as
 from tests.support.bank import SETTLE, Bank, Declined, stored
-from tests.support.flavours import eventually, in_background
+from tests.support.flavours import Flavour, eventually, in_background
 from trueact import (
     ConfigError,
     InDoubt,
@@ -25,6 +25,7 @@ from trueact import (
     Retry,
     Unknown,
 )
+from trueact._runtime import runtimes
 
 
 def behind_switch(bank):
@@ -263,6 +264,15 @@ class TestInstances:
         bank = Bank()
         results = [Account(bank).call(flavour) for _ in range(2)]
         assert results == ["receipt-1", "receipt-1"]
+
+    def test_nor_if_the_ledgers_thread_is_slow_to_leave(self, monkeypatch):
+        has_ended, fulfil = threading.Event(), runtimes._fulfil
+        monkeypatch.setattr(runtimes, "_fulfil", lambda *job: (fulfil(*job), has_ended.wait(30)))
+        bank, flavour = Bank(), Flavour(is_async=True)
+        try:
+            assert [Account(bank).call(flavour) for _ in range(2)] == ["receipt-1"] * 2
+        finally:
+            has_ended.set()
 
     def test_unless_that_one_held_other_values(self, flavour):
         def pay(region):

@@ -121,7 +121,7 @@ def test_nor_do_a_servers_logins(run, part):
 def test_a_plain_thread_may_serve_anyone():
     answers, found = ["ada's mail"], []
     inbox = verified(CACHED)(lambda: once(answers))
-    verified(name="write")(lambda: None)  # Only then do runs follow into threads.
+    verified(name="any_write")(lambda: None)  # Only then do runs follow into threads.
     with trueact.run(), ThreadPoolExecutor(1) as pool:
         inbox()
         thread = threading.Thread(target=lambda: found.append(stands_in(inbox)))

@@ -132,8 +132,7 @@ def test_a_later_mock_is_left_as_it_is(service, connect):
     assert is_watched(client, service)
 
 
-def test_uninstrument_leaves_the_watchers_on(service, connect, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)  # No framework is needed.
+def test_uninstrument_leaves_the_watchers_on(service, connect):
     trueact.instrument()
     trueact.uninstrument()
     assert all(is_watched(connect(kind, service), service) for kind in FAMILIES)

@@ -7,6 +7,7 @@ All logic is written once, as coroutines over a `Runtime`. Those of `Blocking` n
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import random
 import threading
@@ -140,8 +141,10 @@ class EventLoop(Runtime):
     async def ask(self, operation: Callable[..., _T], *arguments: Any) -> _T:
         future: futures.Future[_T] = futures.Future()
         self.unfinished = future
+        # Dropped before the answer is given, or the tool's object would outlive its call.
+        job = [functools.partial(operation, *arguments)]
         # A pool that could not start a thread still keeps the work, so only one taker may get it.
-        work = [lambda: _fulfil(future, lambda: operation(*arguments))]
+        work = [lambda: _fulfil(future, lambda: job.pop()())]
         try:
             _submit(_ledger_threads, _take, work)
         except RuntimeError:  # Also if the main thread has ended.

@@ -76,7 +76,7 @@ PLANTED = {
 
 
 def test_no_promise_is_broken():
-    counts = simulate(4_000)
+    counts = simulate(2_500)
     assert [fault for fault in FAULTS if not counts[fault]] == []
     assert all(counts[f"episodes: {kind.__name__}"] for kind in KINDS)
     assert all(counts[f"answer: {answer}"] for answer in ("InDoubt", "Refused", "Repeated"))

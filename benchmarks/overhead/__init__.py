@@ -8,6 +8,7 @@ that it holds. A round fails unless the tool ran as often as it should and every
   agent-once has a verifier, which it does not call after a success. Trueact syncs its claim and not
   its note that the call finished. That saves a sync, but Trueact spends more CPU on holds,
   watching, the postcondition and indexes. An async call also makes two trips to a worker thread.
+- The ledger's two writes alone: what a first call would cost if the engine cost nothing.
 - Disk syncs: `fsync` and `fdatasync` as `strace` sees them, checkpoints included. Without `strace`
   the row is left out.
 - Replay: the run's latest call is repeated. That is one SQL statement and no write, so the ratio is

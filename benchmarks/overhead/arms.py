@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import threading
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import trueact
+from trueact._ledger.record import State
+from trueact._ledger.urls import ledgers
 
 _numbers = itertools.count()
 _effects: list[int] = []
@@ -95,6 +99,24 @@ def ours(ledger: str, loop: asyncio.Runner | None = None) -> Arm:
     trueact.configure(ledger=ledger)
     verified = trueact.verified(postcondition=_async_holds if loop else _holds)
     return Arm(verified, trueact.run, loop)
+
+
+def our_ledger_alone(url: str) -> Arm:
+    """No engine: only the claim and the completion, of a record as a real call leaves it."""
+    ledger, arm = ledgers[url], ours(url)
+    with trueact.run() as run:
+        arm._call(order=next(_numbers))
+    done = ledger.read(run.calls[0].reference).record
+    claim = replace(done, version=0, state=State.RUNNING, caller_told=False, history=())
+
+    def write(order: int) -> int:
+        claim.id = done.id = claim.tenant_hold = os.urandom(16).hex()
+        done.version = ledger.write(claim, True, (claim.id, "a", "b", "c", "d")).version
+        if not (done.version and ledger.write(done, False, (), False).stored):
+            raise RuntimeError("The ledger refused a write.")
+        return _tool(order)
+
+    return Arm(lambda _: write)
 
 
 def our_read(loop: asyncio.Runner | None = None) -> Arm:

@@ -43,7 +43,7 @@ class Bench:
         peer: str,
         pair: tuple[Arm, Arm],
         work: Callable[[Arm], float],
-        target: float,
+        target: float | None,
         unit: str = "µs",
         rounds: int | None = None,
         **options: Any,
@@ -61,6 +61,12 @@ def _first(bench: Bench) -> Results:
     pair = bench.on_sqlite()
     # Long enough that every round pays for its share of checkpoints.
     yield bench.compare("First call on SQLite", "agent-once", pair, lambda a: a.first(1000), 0.7)
+
+
+def _ledger_alone(bench: Bench) -> Results:
+    pair = arms.our_ledger_alone(f"sqlite:///{bench.folder}/trueact.db"), bench.on_sqlite()[1]
+    what = "The ledger's two writes alone"
+    yield bench.compare(what, "agent-once's whole call", pair, lambda a: a.first(1000), None)
 
 
 def _replay(bench: Bench) -> Results:
@@ -178,6 +184,7 @@ def _import(bench: Bench) -> Results:
 ROWS = {
     "first": _first,
     "first-async": _first,
+    "ledger": _ledger_alone,
     "syncs": _syncs,
     "replay": _replay,
     "replay-async": _replay,

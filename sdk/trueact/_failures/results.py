@@ -27,7 +27,7 @@ _TELLING = re.compile(r'"(?:errors?|exception|isError|is_error|ok|success|status
 _LOST_REPLY = re.compile(
     r"""timed\ out | \btimeout\b | timeout(error|exception) | (read|write)timeout
       | deadline.exceeded | lost\ connection
-      | connection\ ?(was\ )?(reset|lost|closed|aborted|dropped|cut)
+      | connection\ ?(was\ )?(reset|lost|closed|aborted(\.|error)|dropped|cut)
       | gone\ away | broken\ pipe | socket\ h[au]ng\ up | other\ side\ closed | fetch\ failed
       | (server\ |remote)(disconnected|protocol) | \bE(CONNRESET|TIMEDOUT|PIPE)\b
       | ":\ (unexpected\ )?EOF | \bno\ (response|reply|answer)\b | \b(internal|fatal)_error\b

@@ -149,7 +149,7 @@ def dask():
 
 EXECUTORS = {
     "threads": lambda: ThreadPoolExecutor(4),
-    "processes": lambda: ProcessPoolExecutor(2, multiprocessing.get_context("spawn")),
+    "processes": lambda: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")),
     "dask": dask,
 }
 

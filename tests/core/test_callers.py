@@ -16,6 +16,7 @@ import pytest
 
 import trueact
 from tests.support.bank import Bank
+from tests.support.python import python
 from trueact import ConfigError, InDoubt, Repeated, ResultLost, current, verified
 from trueact._engine.context import in_scope
 
@@ -301,8 +302,7 @@ for order, shop in ("a", Shop(shop=sys.argv[1])), ("b", Shop(client=client)):
 
 
 def test_objects_for_different_accounts_share_no_record_across_processes():
-    said = [
-        subprocess.check_output([sys.executable, "-c", WORKER, account], text=True).split()
-        for account in ("europe", "america", "europe")
-    ]
+    # The first has a hash seed of its own.
+    said = [subprocess.check_output([sys.executable, "-c", WORKER, "europe"], text=True).split()]
+    said += [python("-c", WORKER, account).stdout.split() for account in ("america", "europe")]
     assert said == [["europe"] * 2, ["refused"] * 2, ["europe"] * 2]

@@ -5,9 +5,7 @@ import enum
 import importlib.util
 import json
 import math
-import subprocess
 import sys
-import textwrap
 import uuid
 from collections import Counter, OrderedDict, deque
 from datetime import UTC, date, datetime, time, timedelta, timezone
@@ -33,6 +31,7 @@ from pydantic import (
 )
 
 from tests.support.bank import stored
+from tests.support.telemetry import run_fresh, run_script
 from trueact import current, verified
 from trueact._core.limits import MAX_DEPTH, MAX_VALUE_BYTES
 from trueact._engine.identity import provider_key
@@ -240,12 +239,15 @@ def bare(order):
 
 
 def test_a_fresh_process_and_a_renamed_module(tmp_path):
-    def call(module, script):
-        command = [sys.executable, "-c", f"from {module} import *\n{textwrap.dedent(script)}"]
-        subprocess.run(command, cwd=tmp_path, check=True)
+    def call(module, script, how=run_script):
+        how(
+            f"import os; os.chdir({str(tmp_path)!r}); from {module} import *",
+            script,
+            PYTHONPATH=tmp_path,
+        )
 
     (tmp_path / "old.py").write_text(APP)
-    call("old", "annotated(page()); bare('a')")
+    call("old", "annotated(page()); bare('a')", run_fresh)  # With another hash seed.
     call("old", "assert bare('a') == {'page': page()}")
     (tmp_path / "old.py").rename(tmp_path / "new.py")
     call(

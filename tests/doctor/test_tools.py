@@ -194,8 +194,9 @@ def test_a_framework_that_is_loaded_must_be_hooked_and_new_enough(doctor, monkey
 
 def test_a_native_form_counts_as_a_hook_and_its_policies_are_listed(doctor):
     source = """
-        import trueact_langgraph
-        hooks = trueact_langgraph.tool_wrappers(policies={"send": trueact.Policy()})
+        from autogen_core.tools import StaticWorkbench
+        from trueact_autogen import TrueactWorkbench
+        bench = TrueactWorkbench(StaticWorkbench([]), policies={"send": trueact.Policy()})
     """
     report = json.loads(as_a_command(doctor.write(source), "--json").stdout)
     assert [each["name"] for each in report["tools"]] == ["send"]

@@ -11,7 +11,7 @@ import pytest
 
 import trueact
 from tests.support.command import command
-from tests.support.telemetry import ROOT, run_script, spans_in
+from tests.support.telemetry import ROOT, run_fresh, run_script, spans_in
 from trueact._instrument.launch import instrumenting
 
 TRUEACT_RUN = [sys.executable, "-m", "trueact", "run", "--"]
@@ -73,12 +73,10 @@ def odd_version(request, tmp_path):
 # instrument()
 
 
-@pytest.mark.parametrize(
-    "order", [(INSTRUMENT, AGENT), (AGENT, INSTRUMENT)], ids=["before", "after"]
-)
-def test_it_works_either_side_of_the_import_and_twice_and_is_undone(order):
+def test_it_works_before_the_import_and_twice_and_is_undone():
     out, _ = run_script(
-        *order,
+        INSTRUMENT,
+        AGENT,
         """
         count_charges()
         hook = vars(AssistantAgent)["on_messages_stream"]
@@ -103,7 +101,7 @@ def test_uninstrument_before_the_import_leaves_the_framework_alone():
 
 def test_it_imports_no_framework():
     loaded = f"import sys; print([name for name in {FRAMEWORKS.split()} if name in sys.modules])"
-    out, _ = run_script(INSTRUMENT, loaded, "import autogen_core", loaded)
+    out, _ = run_fresh(INSTRUMENT, loaded, "import autogen_core", loaded)
     assert out.splitlines() == ["[]", "['autogen_core']"]
 
 

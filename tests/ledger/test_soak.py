@@ -1,23 +1,17 @@
 """A slice of benchmarks/soak.py."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support import servers
+from tests.support.python import python
 
 
 def soak(store, calls=240):
     options = [f"--calls={calls}", "--workers=4", "--restarts=1"]
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.soak", store, *options],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
+    done = python("-m", "benchmarks.soak", store, *options, cwd=Path(__file__).parents[2])
     assert done.stdout, done.stderr
     return json.loads(done.stdout), done.returncode
 

@@ -23,6 +23,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from structlog.testing import LogCapture
 
 from tests.support.flavours import eventually
+from tests.support.python import python
 
 ROOT = Path(__file__).parents[2]
 
@@ -85,8 +86,8 @@ def telemetry(monkeypatch):
 def start_script(*parts, **variables):
     """Start a new interpreter on `parts`, with `variables` added to its environment."""
     return subprocess.Popen(
-        [sys.executable, "-c", "\n".join(map(textwrap.dedent, parts))],
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in variables.items()},
+        [sys.executable, "-c", _joined(parts)],
+        env=_environment(variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -94,14 +95,29 @@ def start_script(*parts, **variables):
 
 
 def run_script(*parts, status=0, **variables):
-    """The standard output and error of a script that must end with `status`."""
+    """The standard output and error of a script that must end with `status`. See `python`."""
+    done = python("-c", _joined(parts), env=_environment(variables))
+    assert done.returncode == status, done.stderr
+    return done.stdout, done.stderr
+
+
+def run_fresh(*parts, **variables):
+    """Like `run_script`, in an interpreter that has imported nothing yet."""
     with start_script(*parts, **variables) as process:
         try:
             out, err = process.communicate(timeout=120)
         finally:
             process.kill()
-    assert process.returncode == status, err
+    assert process.returncode == 0, err
     return out, err
+
+
+def _joined(parts):
+    return "\n".join(map(textwrap.dedent, parts))
+
+
+def _environment(variables):
+    return os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in variables.items()}
 
 
 def spans_in(path):

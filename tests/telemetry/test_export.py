@@ -1,8 +1,6 @@
 """Export and logs, in new interpreters: both depend on state that is global to a process."""
 
 import json
-import os
-import textwrap
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,8 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import trueact
 from tests.support.bank import Bank
-from tests.support.python import python
-from tests.support.telemetry import run_script, spans_in, start_script
+from tests.support.telemetry import run_fresh, run_script, spans_in, start_script
 
 pytest_plugins = ["tests.support.telemetry"]
 
@@ -40,13 +37,6 @@ PROVIDER = """
     trace.set_tracer_provider(provider)
 """
 NAMES = ["execute_tool charge", "invoke_agent"]
-
-
-def run_soon(*parts, **variables):
-    """Like `run_script`, where it does not matter that Trueact is already imported."""
-    done = python("-c", "\n".join(map(textwrap.dedent, parts)), env=os.environ | variables)
-    assert done.returncode == 0, done.stderr
-    return done.stdout, done.stderr
 
 
 @pytest.fixture
@@ -104,7 +94,7 @@ class TestSpanFile:
             assert trace.get_tracer_provider() is provider
             print([span.name for span in exporter.get_finished_spans()])
         """
-        output = run_soon(TOOL, ONE_RUN, PROVIDER, ONE_RUN, report, TRUEACT_SPANS=file)
+        output = run_script(TOOL, ONE_RUN, PROVIDER, ONE_RUN, report, TRUEACT_SPANS=file)
         assert output == (f"{NAMES}\n", "")
         assert [span["name"] for span in spans_in(file)] == NAMES * 2
 
@@ -151,7 +141,7 @@ def outcome_of(span):
 
 class TestOtlp:
     def test_a_short_script(self, receiver):
-        assert run_script(TOOL, ONE_RUN) == ("", "")
+        assert run_fresh(TOOL, ONE_RUN) == ("", "")
         call, run = receiver.spans
         assert ([call.name, run.name], outcome_of(call)) == (NAMES, "success")
         assert call.parent_span_id == run.span_id
@@ -171,7 +161,7 @@ class TestOtlp:
             with trueact.run():
                 trueact.verified(postcondition=lambda: False, settle=0.3)(lambda: "OK")()
         """
-        run_soon(script, TRUEACT_MODE="observe", OTEL_METRICS_EXPORTER="none")
+        run_script(script, TRUEACT_MODE="observe", OTEL_METRICS_EXPORTER="none")
         assert [outcome_of(span) for span in receiver.spans] == ["silent", "silent"]
         assert receiver.metrics == []
 
@@ -190,12 +180,12 @@ class TestOtlp:
     )
     def test_nothing_is_sent_against_the_applications_word(self, receiver, set_up, exporter, said):
         scripts = "from opentelemetry import trace", set_up, TOOL, ONE_RUN
-        out, err = run_soon(*scripts, OTEL_TRACES_EXPORTER=exporter)
+        out, err = run_script(*scripts, OTEL_TRACES_EXPORTER=exporter)
         assert (receiver.spans, out, said in err, bool(err)) == ([], "", True, bool(said))
 
     def test_a_missing_extra_is_named_once(self, receiver, file):
         uninstall = "import sys; sys.modules['opentelemetry.exporter.otlp.proto.http'] = None"
-        _, err = run_script(uninstall, TOOL, ONE_RUN, ONE_RUN, TRUEACT_SPANS=file)
+        _, err = run_fresh(uninstall, TOOL, ONE_RUN, ONE_RUN, TRUEACT_SPANS=file)
         assert err.count("trueact[otlp]") == 1
         assert (len(spans_in(file)), receiver.spans) == (4, [])
 
@@ -204,7 +194,7 @@ class TestOtlp:
             "OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER": "not-installed",
             "OTEL_EXPORTER_OTLP_COMPRESSION": "unknown",
         }
-        _, err = run_soon(TOOL, ONE_RUN, TRUEACT_SPANS=file, **fatal)
+        _, err = run_script(TOOL, ONE_RUN, TRUEACT_SPANS=file, **fatal)
         assert "Check OTEL_EXPORTER_OTLP_*" in err
         assert len(spans_in(file)) == 2
 
@@ -232,7 +222,7 @@ class TestLogs:
         unchanged = "assert configuration == (structlog.is_configured(), structlog.get_config())"
         remember = "configuration = structlog.is_configured(), structlog.get_config()"
         imports = "import io, logging, structlog, sys"
-        run = run_soon if set_up else run_script  # The import must not configure it either.
+        run = run_script if set_up else run_fresh  # The import must not configure it either.
         out, err = run(imports, set_up, remember, TOOL, self.WARN, self.WARN, unchanged)
         assert (out, err.count("trueact.no_run")) == ("", 1)
 

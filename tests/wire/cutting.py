@@ -4,8 +4,6 @@ import contextlib
 import inspect
 import select
 import socket
-import subprocess
-import sys
 import textwrap
 import threading
 import uuid
@@ -16,6 +14,7 @@ import pytest
 
 import trueact
 from tests.support.flavours import Flavour
+from tests.support.python import python
 
 
 class Relay:
@@ -261,7 +260,6 @@ def endings(job, is_async=False):
 
 def in_a_new_process(script):
     """For what depends on the order of imports and patches."""
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    ended = python("-c", textwrap.dedent(script))
     assert ended.returncode == 0, ended.stderr
     assert "client_not_hooked" not in ended.stdout + ended.stderr

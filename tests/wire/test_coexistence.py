@@ -1,9 +1,6 @@
 """The watchers beside other libraries that patch the same clients."""
 
 import importlib
-import subprocess
-import sys
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -17,6 +14,7 @@ import vcr
 from opentelemetry import trace
 
 import trueact
+from tests.support.telemetry import run_fresh, run_script
 from tests.wire import clients
 from tests.wire.clients import FAMILIES, again_and_again, ending_of
 from tests.wire.services import Reply
@@ -189,17 +187,16 @@ def assert_watched(*senders):
 
 @pytest.fixture
 def in_a_new_process(service):
-    def run(script):
+    def run(script, how=run_script):
         service.reset(*[Reply(502)] * 50)
-        command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script), service.url]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=150)
-        assert done.returncode == 0, done.stderr
+        how(f"import sys; sys.argv[1:] = [{service.url!r}]", PRELUDE, script)
 
     return run
 
 
 def test_importing_patches_nothing_and_clients_imported_later_are_watched(in_a_new_process):
-    in_a_new_process("""
+    in_a_new_process(
+        """
         import http.client, threading, types
         trueact.verified(kind="read", name="read")(lambda: None)()
         for method in (threading.Thread.start, http.client.HTTPConnection.endheaders):
@@ -207,7 +204,9 @@ def test_importing_patches_nothing_and_clients_imported_later_are_watched(in_a_n
         protect()
         assert not {"urllib3", "httpx", "aiohttp"} & set(sys.modules)
         assert_watched()
-    """)
+    """,
+        run_fresh,
+    )
 
 
 def test_opentelemetry_before_the_watchers(in_a_new_process):

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import operator
+import os
+import signal
+import sqlite3
 from typing import Annotated, TypedDict
 
 import pytest
@@ -14,6 +17,7 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, Tool, tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import InjectedState, ToolNode, tools_condition
@@ -23,10 +27,10 @@ import trueact
 from tests.integrations.contract import Use
 from tests.integrations.examples import run_example
 from tests.integrations.langgraph.scripted import ScriptedModel
+from tests.ledger.workers import forked, status_of
 from tests.support.bank import Bank
 from tests.support.flavours import eventually
 from tests.support.model_server import ModelServer, Reply, ToolCall
-from tests.support.telemetry import run_script
 from tests.support.wording import REPEAT
 from trueact import ConfigError, InDoubt, Policy, TrueactError
 from trueact_langgraph import TrueactMiddleware, tool_wrappers
@@ -144,62 +148,37 @@ def test_a_retry_policy_does_not_resend_a_call_in_doubt(form):
     assert len(bank.charges) == effects(form)
 
 
-KILLED = """
-    import multiprocessing, os, signal, sqlite3
-    from pathlib import Path
+@and_bare
+def test_a_process_killed_mid_tool_resumes_from_its_checkpointer(form, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUEACT_LEASE", "1")
+    charges = tmp_path / "charges"
 
-    from langchain.agents import create_agent
-    from langchain_core.tools import tool
-    from langgraph.checkpoint.sqlite import SqliteSaver
-
-    import trueact
-    from tests.integrations.contract import Use
-    from tests.integrations.langgraph.scripted import ScriptedModel
-    from trueact_langgraph import TrueactMiddleware
-
-    def work(form, is_first):
+    def work(is_first):
         def charge(order: str) -> str:
-            "Charge an order."
+            """Charge an order."""
             with charges.open("a") as records:
                 print(order, file=records)
             if is_first:
                 os.kill(os.getpid(), signal.SIGKILL)
             return "receipt"
 
-        trueact.configure(ledger=f"sqlite:///{charges}.ledger")
         if form != "bare":
             charge = trueact.verified(postcondition=lambda: charges.exists(), settle=0)(charge)
         if form == "instrument":
             trueact.instrument()
-        use = [Use("charge", {"order": "a"})]
         agent = create_agent(
-            ScriptedModel(script=[use] if is_first else [use, "Done."]),
+            ScriptedModel(script=[[CHARGE]] if is_first else [[CHARGE], "Done."]),
             [tool(charge)],
             middleware=[TrueactMiddleware()] if form == "native" else [],
-            checkpointer=SqliteSaver(sqlite3.connect(f"{charges}.graph", check_same_thread=False)),
+            checkpointer=SqliteSaver(sqlite3.connect(tmp_path / "graph", check_same_thread=False)),
         )
-        given = {"messages": [("user", "Pay.")]} if is_first else None
-        state = agent.invoke(given, {"configurable": {"thread_id": "chat"}}, durability="sync")
+        state = agent.invoke(pay() if is_first else None, THREAD, durability="sync")
         assert [each.status for each in state["messages"] if each.type == "tool"] == ["success"] * 2
 
-    for form in ("instrument", "native", "bare"):
-        charges = Path(os.environ["FOLDER"], form)
-        for is_first in (True, False):  # Each is forked, so that LangGraph is loaded once.
-            worker = multiprocessing.get_context("fork").Process(target=work, args=(form, is_first))
-            worker.start()
-            worker.join()
-            print(form, worker.exitcode, *charges.read_text().split())
-"""
-
-
-def test_a_process_killed_mid_tool_resumes_from_its_checkpointer(tmp_path):
-    out, err = run_script(KILLED, FOLDER=tmp_path, TRUEACT_LEASE=1)
+    assert (status_of(forked(work, True)), charges.read_text()) == (-signal.SIGKILL, "a\n")
     # The resume runs the call again, and then the model asks for it once more.
-    assert out.splitlines() == [
-        *("instrument -9 a", "instrument 0 a"),
-        *("native -9 a", "native 0 a"),
-        *("bare -9 a", "bare 0 a a a"),
-    ], err
+    assert status_of(forked(work, False)) == 0
+    assert charges.read_text() == "a\n" * (3 if form == "bare" else 1)
 
 
 @and_bare

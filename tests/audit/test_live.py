@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 import trueact
 from tests.integrations.contract import Use
+from tests.integrations.covering import covering
 from tests.integrations.test_conformance import (
     AGENTS,
     CHARGE,
@@ -39,7 +40,7 @@ def bare(tool):
     return tool
 
 
-decorated_or_not = pytest.mark.parametrize("wrap", [verified, bare])
+decorated_or_not = covering(framework=AGENTS, wrap=[verified, bare])
 
 
 @pytest.fixture
@@ -78,7 +79,6 @@ def test_a_call_that_returned_an_error_does_not_count(enforce, framework, wrap, 
     assert not warehouse.requests
 
 
-@each_framework
 @decorated_or_not
 def test_a_call_out_of_order_is_refused_and_later_made_good(enforce, framework, wrap):
     bank, warehouse = Bank(), Bank()
@@ -143,7 +143,6 @@ def test_a_rule_reads_an_earlier_result(enforce, framework):
     assert [each.order for each in bank.charges] == ["b"]
 
 
-@each_framework
 @decorated_or_not
 def test_a_repeat_is_a_second_call_only_if_it_would_be_sent(enforce, framework, wrap):
     bank = Bank()

@@ -133,10 +133,11 @@ def rigs(forms=HOOKED, *, needs=None, every="", engine=False, agents=AGENTS, **c
 
 
 def ways(agent, every):
-    """Each mode with its kind of tool, the usual one first."""
+    """Each mode with its kind of tool, the usual one first. "tool" alone needs no stream."""
     found = [(usual_mode(agent), "def")]
-    for mode in agent.modes if "mode" in every else ():
-        found.append((mode, "async_def" if "tool" in every and "async" in mode else "def"))
+    for mode in agent.modes:
+        if "mode" in every or ("tool" in every and "stream" not in mode):
+            found.append((mode, "async_def" if "tool" in every and "async" in mode else "def"))
     return list(dict.fromkeys(found))
 
 
@@ -191,7 +192,7 @@ def test_a_call_that_the_model_repeats_has_one_effect_and_is_marked(rig):
     assert (first.is_error, second.is_error, transcript.answer) == (False, False, "Done.")
 
 
-@rigs(AND_BARE, every="mode tool")
+@rigs(AND_BARE, every="tool")
 def test_parallel_identical_calls_have_one_effect_and_their_sibling_has_its_own(rig):
     bank = Bank()
     agent = rig.agent(rig.verified()(charging(bank)))
@@ -211,7 +212,7 @@ def test_a_lost_reply_is_recovered_from_an_index_that_lags(rig):
     assert ("receipt-1" in transcript.results[0].text) == (not rig.is_bare)
 
 
-@rigs(AND_BARE, every="mode tool")
+@rigs(AND_BARE, every="tool")
 def test_doubt_reaches_the_model_as_a_tool_error_and_is_not_resent(rig):
     bank = Bank(("after", ConnectionResetError()))
     transcript = insist(rig, rig.verified()(charging(bank)))
@@ -221,7 +222,7 @@ def test_doubt_reaches_the_model_as_a_tool_error_and_is_not_resent(rig):
         assert [each.is_error and DOUBT in each.text for each in transcript.results] == [True] * 2
 
 
-@rigs(AND_BARE)
+@rigs(AND_BARE, engine=True)
 def test_a_run_that_is_retried_after_the_provider_fails_charges_once(rig):
     bank = Bank()
     charge = rig.verified()(charging(bank))
@@ -242,7 +243,7 @@ def test_a_business_key_holds_when_the_whole_job_is_run_again(rig):
     assert len(bank.charges) == (2 if rig.is_bare else 1)
 
 
-@rigs(AND_BARE)
+@rigs(AND_BARE, engine=True)
 def test_a_tool_of_two_steps_continues_at_the_second(rig):
     bank, warehouse = Bank(), Bank(ConnectionResetError())
     steps = replace(rig, tools="def")
@@ -500,7 +501,7 @@ def test_other_errors_are_left_to_the_framework_and_not_retried(rig, error):
     assert ending(rig) == bare
 
 
-@rigs(AND_BARE, every="mode tool")
+@rigs(AND_BARE, every="tool")
 def test_a_policy_protects_a_tool_that_the_user_does_not_own(rig):
     bank = Bank("lost_reply")
     options = {"policies": {"ch*": Policy(postcondition=bank.find, settle=0)}}

@@ -77,7 +77,7 @@ def test_a_failure_before_a_hand_off_is_disclosed_after_it(rig):
     assert (answer.startswith(COLLEAGUE), answer.count(DOUBT)) == (True, 1)
 
 
-@rigs(forms=HOOKED, every="case", said={"told": "Sorry, it failed.", "untold": "Done."})
+@rigs(forms=HOOKED, said={"told": "Sorry, it failed.", "untold": "Done."})
 def test_a_judge_decides_whether_the_answer_told_the_user(rig, telemetry, said):
     asked = []
 
@@ -116,12 +116,7 @@ def test_a_structured_answer_with_no_place_for_the_notice_is_an_error(rig, telem
 # Pauses
 
 
-@rigs(
-    forms=HOOKED,
-    needs="approval",
-    every="case",
-    between={"here": lambda: None, "restarted": restart},
-)
+@rigs(forms=HOOKED, needs="approval", between={"here": lambda: None, "restarted": restart})
 def test_a_failure_before_a_pause_is_disclosed_after_it(rig, between, telemetry):
     agent = rig.agent(in_doubt(rig), rig.verified()(shipping(Bank())), gated=("ship",))
     assert agent.ask("Pay and ship.", [[CHARGE], [SHIP]]).answer is None
@@ -253,7 +248,7 @@ def test_a_policy_that_matches_no_tool_is_warned_of_and_one_that_does_is_not(rig
     assert [typo in each for each in warnings] == [True]
 
 
-@rigs()
+@rigs(engine=True)
 def test_a_repeated_write_that_nothing_protects_is_warned_of(rig, caplog):
     charge = charging(Bank())
     charge.__name__ = f"charge_on_{rig.framework}"  # Each is warned of once.

@@ -80,7 +80,7 @@ def orders(bank):
 # A repeat after another write
 
 
-@rigs(ALL_FORMS)
+@rigs(ALL_FORMS, engine=True)
 def test_on_off_on_tells_the_model_and_is_no_success(rig):
     light = []
     agent = rig.agent(rig.verified()(switching(light)))
@@ -100,7 +100,7 @@ def test_on_off_on_with_a_postcondition_switches_it_on(rig, by):
     assert (light, kinds(results)) == ([True, False, True], ["done"] * 3)
 
 
-@rigs()
+@test_conformance.rigs()
 def test_on_off_on_over_three_messages_of_one_run(rig):
     light = []
     agent = rig.agent(rig.verified()(switching(light)))
@@ -122,7 +122,7 @@ class Receipt(BaseModel):
     number: int
 
 
-@rigs(every="case", by=EITHER)
+@test_conformance.rigs(every="case", by=EITHER)
 def test_a_tool_with_a_typed_result_is_told_repeated_in_words(rig, by):
     light = []
 
@@ -137,12 +137,13 @@ def test_a_tool_with_a_typed_result_is_told_repeated_in_words(rig, by):
 
 
 @rigs(
+    engine=True,
     replies={
         "a-a-a": [[CHARGE]] * 4,
         "a-b-a-b": [[CHARGE], [OTHER_CHARGE]] * 3,
         "ab-ab": [[CHARGE, OTHER_CHARGE]] * 4,
         "a-a-b-a-a": [[CHARGE], [CHARGE], [OTHER_CHARGE], [CHARGE], [CHARGE]],
-    }
+    },
 )
 def test_a_model_that_loops_never_confirms(rig, replies):
     bank = Bank()
@@ -161,7 +162,7 @@ def test_a_model_that_loops_on_after_an_approval_never_confirms(rig):
     assert orders(bank) == "a"
 
 
-@rigs(needs="approval", every="form", is_users=WHOSE_RUN, between=BETWEEN)
+@rigs(needs="approval", is_users=WHOSE_RUN, between=BETWEEN)
 def test_a_confirmation_crosses_an_approval(rig, is_users, between):
     bank = Bank()
     tools = rig.verified()(charging(bank)), rig.verified()(shipping(Bank()))
@@ -230,7 +231,7 @@ def test_the_same_message_run_again_is_matched_in_order(rig, key):
     assert run.outcome == "success"
 
 
-@rigs(needs="approval", every="form")
+@rigs(needs="approval")
 def test_a_resume_that_is_delivered_twice_is_a_replay(rig):
     bank = Bank()
     agent = rig.agent(rig.verified(key=EACH_CALL)(charging(bank)), gated=("charge",))
@@ -244,7 +245,7 @@ def test_a_resume_that_is_delivered_twice_is_a_replay(rig):
         assert orders(bank) == "aa"
 
 
-@rigs(needs="approval", every="case", between=BETWEEN)
+@rigs(needs="approval", between=BETWEEN)
 def test_a_resume_replays_no_sibling_as_a_new_call(rig, between):
     bank, warehouse = Bank(), Bank()
     tools = rig.verified(key=EACH_CALL)(charging(bank)), rig.verified()(shipping(warehouse))
@@ -273,7 +274,7 @@ def test_a_model_that_resumes_after_eight_days_has_seen_its_calls(rig, is_users,
     assert trueact.calls.purge() == 3
 
 
-@rigs(is_users=WHOSE_RUN)
+@rigs(engine=True, is_users=WHOSE_RUN)
 def test_the_calls_of_a_run_that_never_paused_expire(rig, is_users, trueact_sandbox):
     with job(is_users):
         rig.agent(rig.verified()(charging(Bank()))).ask("Pay.", [[CHARGE], [OTHER_CHARGE], "Done."])
@@ -399,7 +400,7 @@ def test_agents_at_work_at_once_in_the_users_run_are_branches(rig):
 # Callers
 
 
-@rigs(needs="context", every="case", by=EITHER)
+@rigs(needs="context", by=EITHER)
 def test_a_business_key_of_another_user_is_an_error_with_no_tenant(rig, by):
     credits, results = [], []
     tool, options = noting(rig, credits), {"policies": {"credit": Policy(key="order")}}
@@ -412,7 +413,7 @@ def test_a_business_key_of_another_user_is_an_error_with_no_tenant(rig, by):
     assert (credits, kinds(results)) == ([{"customer_id": "ann"}], ["done", "error"])
 
 
-@rigs()
+@test_conformance.rigs()
 def test_a_business_key_on_a_tool_with_no_context_is_shared(rig):
     bank, options = Bank(), {"policies": {"charge": Policy(key="order")}}
     for day in ("monday", "tuesday"):
@@ -421,7 +422,7 @@ def test_a_business_key_on_a_tool_with_no_context_is_shared(rig):
     assert orders(bank) == "a"
 
 
-@rigs()
+@rigs(engine=True)
 def test_tenants_stay_apart_through_a_thread_pool(rig):
     bank = Bank()
     charge = rig.verified(key="order")(charging(bank))
@@ -452,7 +453,7 @@ def test_an_id_that_a_tool_puts_in_its_context_makes_no_other_user(rig):
 # Deploys
 
 
-@rigs(change=["new_parameter", "new_default"], key=[None, "order"])
+@test_conformance.rigs(change=["new_parameter", "new_default"], key=[None, "order"])
 def test_a_policys_tool_keeps_its_identity_over_a_deploy(rig, change, key):
     bank = Bank()
 
@@ -493,7 +494,7 @@ def test_a_refreshed_token_makes_no_new_call(rig, by, is_redelivered):
     assert orders(bank) == "a"
 
 
-@rigs(needs="context")
+@rigs(needs="context", engine=True)
 def test_a_token_that_is_refreshed_in_the_context_makes_no_new_call(rig):
     credits, told = [], []
     tool = trueact.verified(noting(rig, credits))

@@ -51,14 +51,12 @@ def model_spans(telemetry):
 
 
 @rigs(["instrument"])
-@pytest.mark.parametrize("family", ["llm", "tool", "compound"])
-def test_each_agentchaos_fault_fires_and_has_its_effect(rig, family):
+def test_each_agentchaos_fault_fires_and_has_its_effect(rig):
     def forecast(city: str, units: str) -> str:
         """Look up the weather."""
         return "Mild."
 
-    names = agentchaos.share(list(AGENTS).index(rig.framework))
-    for name in (name for name in names if name.startswith(family)):
+    for name in agentchaos.ONCE_EACH:
         agent, seen = rig.agent(forecast), []
         with trueact.chaos.inject(agentchaos.spec(name)) as chaos:
             while agentchaos.needs_more(name, seen):
@@ -127,15 +125,14 @@ def test_the_guard_reports_when_no_reply_is_usable(rig, telemetry):
     assert [each["trueact.outcome"] for each in model_spans(telemetry)] == ["reported"]
 
 
-@rigs(every="mode")
-def test_cut_off_arguments_never_run_and_the_model_is_told(rig):
-    for case, cut in CUTS.items():
-        paid = []
-        with trueact.run() as run:
-            transcript = rig.agent(paying(paid)).ask("Pay.", [cut, [PAY], ANSWER])
-        assert paid == [("Bolt", 7), ("Acme Trading", 1250)], case
-        told = [each.is_error for each in transcript.results if CUT_OFF in each.text]
-        assert (told, transcript.answer, run.outcome) == ([True], ANSWER, "success"), case
+@rigs(every="mode case", cut=CUTS)
+def test_cut_off_arguments_never_run_and_the_model_is_told(rig, cut):
+    paid = []
+    with trueact.run() as run:
+        transcript = rig.agent(paying(paid)).ask("Pay.", [cut, [PAY], ANSWER])
+    assert paid == [("Bolt", 7), ("Acme Trading", 1250)]
+    told = [each.is_error for each in transcript.results if CUT_OFF in each.text]
+    assert (told, transcript.answer, run.outcome) == ([True], ANSWER, "success")
 
 
 @rigs(["bare"], every="mode")

@@ -8,6 +8,7 @@ import pytest
 
 import trueact
 from tests.integrations.contract import Use
+from tests.integrations.covering import covering
 from tests.support.bank import Bank, charging
 from tests.support.bank import ServiceError as Http
 from tests.support.model_calls import call, call_async
@@ -33,7 +34,10 @@ def rules(tmp_path):
     return write
 
 
-@pytest.fixture(params=["langgraph", "autogen", "adk"])
+FRAMEWORKS = ["langgraph", "autogen", "adk"]
+
+
+@pytest.fixture(params=FRAMEWORKS)
 def ask(request):
     agent = importlib.import_module(f"tests.integrations.{request.param}.adapter").RealAgent
 
@@ -288,7 +292,7 @@ def under_fault(ask, path, protection, fault):
     return bank, result
 
 
-@pytest.mark.parametrize("hostile", HOSTILE)
+@covering(["ask"], hostile=HOSTILE, ask=FRAMEWORKS)
 def test_no_rule_overrides_the_promises(ask, rules, hostile):
     path = rules(HOSTILE[hostile])
     cases = [(p, f) for p in ("none", "bare", "checked") for f in ("lost_reply", "late_commit")]

@@ -104,12 +104,8 @@ PLANS = {
         for place, hits in {"early": "x.", "mid": ".x.", "late": "..x."}.items()
     },
 }
-
-
-def share(turn):
-    """Each fault once. When it strikes is the injector's affair, so its plans take turns."""
-    plans = {fault: [name for name in PLANS if PLANS[name][0] == fault] for fault in EFFECTS}
-    return [names[(turn + place) % len(names)] for place, names in enumerate(plans.values())]
+# When a fault strikes is the injector's affair, so one plan for each shows what a hook does.
+ONCE_EACH = [name if name in PLANS else f"{name}_single" for name in EFFECTS]
 
 
 def spec(name):

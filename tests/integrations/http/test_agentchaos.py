@@ -25,7 +25,7 @@ WAYS = [
 @pytest.mark.parametrize(("client", "streamed"), WAYS, indirect=["client"])
 def test_each_fault_fires_and_has_its_effect(client, server, streamed, request):
     turn = WAYS.index((request.node.callspec.params["client"], streamed))
-    for name in agentchaos.share(turn) if turn else agentchaos.PLANS:  # The first gets all 65.
+    for name in agentchaos.ONCE_EACH if turn else agentchaos.PLANS:  # The first gets all 65.
         seen, began = [], time.monotonic()
         server.requests.clear()
         with inject(agentchaos.spec(name), seed=1) as chaos:

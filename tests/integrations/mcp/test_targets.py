@@ -1,6 +1,7 @@
 """Which server a call is for."""
 
 import contextlib
+import hashlib
 import os
 import sqlite3
 from pathlib import Path
@@ -19,6 +20,16 @@ pytestmark = pytest.mark.anyio
 
 POLICIES = {"charge": Policy()}
 WEAK = "hunter2"
+
+
+@pytest.fixture
+def quick_digests(monkeypatch):
+    """Each new address would take 100,000 rounds. The stored format's test pins those."""
+    from trueact_mcp import _targets
+
+    stretch = hashlib.pbkdf2_hmac
+    monkeypatch.setattr(hashlib, "pbkdf2_hmac", lambda *given: stretch(*given[:3], 1))
+    monkeypatch.setattr(_targets, "_stretched", _targets._stretched.__wrapped__)
 
 
 @pytest.fixture
@@ -113,6 +124,7 @@ def connector(way, shop):
     ],
     form=["instrument", "protect"],
 )
+@pytest.mark.usefixtures("quick_digests")
 async def test_two_servers_of_one_name_are_two_and_each_is_known_again(http, way, form):
     if form == "instrument":
         trueact.instrument(policies=POLICIES)
@@ -162,6 +174,7 @@ WAYS = ["query", "login", "header", "auth", "variable", "unknown"]
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.usefixtures("quick_digests")
 async def test_another_login_is_another_caller_and_is_not_stored(http, way, ledger):
     to, order = logins(way, http), http.order()
     with trueact.run():
@@ -173,6 +186,7 @@ async def test_another_login_is_another_caller_and_is_not_stored(http, way, ledg
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.usefixtures("quick_digests")
 async def test_a_rotated_token_does_not_resend_a_call_in_doubt(http, way):
     to, order = logins(way, http), http.order("fault")
     for secret in ("monday", "tuesday"):
@@ -222,6 +236,7 @@ def named(address):
         lambda secret: {"env": {"DATABASE_URL": f"postgres://ann:{secret}@db.test/shop"}},
     ],
 )
+@pytest.mark.usefixtures("quick_digests")
 def test_a_secret_is_no_part_of_the_target(address):
     one, other = named(address(WEAK)), named(address("hunter3"))
     assert one.target == other.target
@@ -242,6 +257,7 @@ def test_a_secret_is_no_part_of_the_target(address):
         lambda stage: {"env": {**os.environ, "STAGE": stage}},
     ],
 )
+@pytest.mark.usefixtures("quick_digests")
 def test_the_rest_of_an_address_is(address):
     assert named(address("staging")).target != named(address("production")).target
 

@@ -1,6 +1,4 @@
 import sqlite3
-import subprocess
-import sys
 import threading
 import time
 from contextlib import closing
@@ -9,6 +7,7 @@ import trueact
 from tests.calls.doubts import dark_tool, in_doubt, orphan, rewrite
 from tests.support.bank import Bank
 from tests.support.flavours import Flavour, eventually, in_background
+from tests.support.python import python
 from trueact import Unknown, calls, verified
 
 pytest_plugins = ["tests.support.telemetry"]
@@ -95,6 +94,5 @@ def test_the_gauges_report_before_any_call_and_create_no_ledger(tmp_path, monkey
     in_doubt(Bank("lost_reply").tool(Flavour(is_async=False)), "A")
     (folder := tmp_path / "app").mkdir()
     monkeypatch.delenv("TRUEACT_LEDGER", raising=False)
-    command = [sys.executable, "-c", RESTARTED, f"sqlite:///{tmp_path}/ledger.db"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
+    done = python("-c", RESTARTED, f"sqlite:///{tmp_path}/ledger.db", cwd=folder)
     assert done.stdout.splitlines() == [f"{COUNT} [0] []", f"{COUNT} [1] []"], done.stderr

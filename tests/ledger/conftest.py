@@ -40,6 +40,10 @@ def cluster():
 # A new store joins the conformance suite by giving the URL of an empty ledger here.
 @pytest.fixture(params=["memory", "sqlite", "postgres", "pgbouncer", "valkey", "cluster"])
 def url(request, tmp_path):
+    return empty_ledger(request, tmp_path)
+
+
+def empty_ledger(request, tmp_path):
     if request.param == "memory":
         return "memory://"
     if request.param == "sqlite":

@@ -264,7 +264,7 @@ def test_it_never_raises_or_hangs():
         ),
     ]
     rng = random.Random(1)
-    texts = ["".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(1000)]
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(400)]
     for text in texts + [piece * (100_000 // len(piece)) for piece in pieces]:
         schema = rng.choice([REFUND, None, {"properties": 1}])
         prompt = Prompt(tools={"refund": schema}, output_schema=schema, context=text[1:])

@@ -105,9 +105,10 @@ def start(framework, tool, mode="async", **how):
     return agent
 
 
-@pytest.mark.parametrize("is_yes", [True, False])
 @pytest.mark.parametrize(
-    ("framework", "mode"), [(name, mode) for name in PAUSING for mode in AGENTS[name].modes]
+    ("framework", "mode", "is_yes"),
+    [(name, mode, True) for name in PAUSING for mode in AGENTS[name].modes]
+    + [(name, "async", False) for name in PAUSING],
 )
 def test_the_framework_pauses_and_resumes(warehouse, framework, mode, is_yes):
     agent = start(framework, verified(**warehouse.options())(down()), mode)

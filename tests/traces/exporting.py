@@ -1,12 +1,12 @@
-"""Real frameworks on scripted models, exporting to files. A process, as providers are global."""
+"""Real frameworks on scripted models, exporting to files."""
 
 import asyncio
 import os
-import sys
 from pathlib import Path
+from unittest.mock import patch
 
 from google.protobuf.json_format import MessageToJson
-from opentelemetry import _logs, trace
+from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.common._log_encoder import encode_logs
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk._logs import LoggerProvider
@@ -51,8 +51,11 @@ async def pydantic_ai(**settings):
 
     from tests.integrations.pydantic_ai.adapter import Script
 
-    Agent.instrument_all(InstrumentationSettings(**settings))
-    await Agent(Script(*script()).model, instructions=PROMPT, tools=[price]).run(QUESTION)
+    agent = Agent(Script(*script()).model, instructions=PROMPT, tools=[price])
+    agent.instrument = InstrumentationSettings(
+        tracer_provider=trace.get_tracer_provider(), **settings
+    )
+    await agent.run(QUESTION)
 
 
 CASES = {
@@ -71,18 +74,21 @@ CASES = {
 }
 
 
-def main(folder):
-    provider, spans = TracerProvider(), InMemorySpanExporter()
+def export_cases(folder, monkeypatch):
+    from tests.integrations.adk.adapter import renew_tracer
+
+    provider, spans = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(spans))
-    trace.set_tracer_provider(provider)
-    loggers, logs = LoggerProvider(), InMemoryLogRecordExporter()
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    renew_tracer(provider)
+    loggers, logs = LoggerProvider(shutdown_on_exit=False), InMemoryLogRecordExporter()
     loggers.add_log_record_processor(SimpleLogRecordProcessor(logs))
-    _logs.set_logger_provider(loggers)
+    monkeypatch.setattr("google.adk.telemetry.tracing.otel_logger", loggers.get_logger("adk"))
     for name, (agent, variables) in CASES.items():
         if name.endswith("trueact"):
             trueact.instrument()
-        os.environ.update(variables)
-        asyncio.run(agent())
+        with patch.dict(os.environ, variables):
+            asyncio.run(agent())
         ended = spans.get_finished_spans()
         exports = [encode_spans(ended[at : at + 3]) for at in range(0, len(ended), 3)]
         exports.append(encode_logs(logs.get_finished_logs()))
@@ -91,9 +97,3 @@ def main(folder):
         Path(folder, f"{name}.dump.json").write_text("\n".join(span.to_json() for span in ended))
         spans.clear()
         logs.clear()
-        for variable in variables:
-            del os.environ[variable]
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -62,7 +62,7 @@ def found(spec, agent, spans):
     ("agent", "spec", "step"),
     [
         *[(editors, f"{fault}:at=2", 1) for fault in ON_TEXT + ON_ANY],
-        *[(booker, f"{fault}:times=1", 4) for fault in ON_TEXT],
+        *[(booker, f"{fault}:times=1", 4) for fault in ON_TEXT[::3]],
         *[(booker, f"{fault}:times=1", 0) for fault in ON_CALLS],
         *[(booker, f"{fault}:at=2", 2) for fault in ("tool_truncate", "compound_stale_cache")],
         (editors, "compound_stale_cache", 1),

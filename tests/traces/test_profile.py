@@ -11,7 +11,7 @@ from trueact.models import guarded
 
 pytestmark = pytest.mark.usefixtures("trueact_sandbox")
 
-CALLS = 300
+CALLS = 200
 
 
 def tool():

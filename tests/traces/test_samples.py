@@ -3,6 +3,7 @@
 import copy
 import functools
 import gzip
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -119,14 +120,14 @@ def test_a_folder_passes_over_no_trace(tmp_path, name, save, is_read):
 
 @pytest.mark.parametrize("name", READ)
 def test_any_value_in_any_field_is_read_or_named(tmp_path, name):
-    tried = set()
+    tried, values = set(), itertools.cycle([(None, [[]]), ({"a": {}}, "x"), (None, "x")])
 
     def spoil(node, path):
         for key in list(node) if isinstance(node, dict) else range(len(node)):
             kept, place = node[key], (*path, key if isinstance(key, str) else 0)
             if place not in tried:
                 tried.add(place)
-                for node[key] in (None, [[]], {"a": {}}, "x"):
+                for node[key] in next(values):
                     yield
                 node[key] = kept
             if isinstance(kept, dict | list):

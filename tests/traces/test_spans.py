@@ -1,9 +1,5 @@
 import json
-import os
-import subprocess
-import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +8,6 @@ from trueact._traces import spans as _spans
 from trueact._traces.actions import actions
 from trueact._traces.read import read_traces
 
-ROOT = Path(__file__).parents[2]
 TEA, CAKE = {"item": "tea"}, {"item": "cake"}
 SCHEMA = {"type": "object", "properties": {"item": {"type": "string"}}}
 
@@ -70,20 +65,14 @@ def tool(number, name="price", more=(), **fields):
     return span(number, attributes | dict(more), **fields)
 
 
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+@pytest.mark.filterwarnings("ignore:Instrumentation format versions")
+def test_what_real_frameworks_export(tmp_path, monkeypatch):
     if not all(map(find_spec, ("pydantic_ai", "google", "google.adk"))):
         pytest.skip("needs ADK and Pydantic AI")
-    folder = tmp_path_factory.mktemp("exported")
-    plain = {k: v for k, v in os.environ.items() if not k.startswith(("OTEL_", "TRUEACT_"))}
-    command = [sys.executable, "-m", "tests.traces.exporting", folder]
-    subprocess.run(command, cwd=ROOT, env=plain | {"TRUEACT_LEDGER": "memory://"}, check=True)
-    return folder
+    from tests.traces.exporting import export_cases
 
-
-def test_what_real_frameworks_export(exported):
-    """One test, so that parallel workers do not each import the frameworks."""
-    paths = sorted(exported.glob("*.jsonl"))
+    export_cases(tmp_path, monkeypatch)
+    paths = sorted(tmp_path.glob("*.jsonl"))
     assert len(paths) == 12
     for path in paths:
         (trace,) = read(path)

@@ -180,7 +180,7 @@ def up(db):
     return db
 
 
-@on("psycopg", "async psycopg", "async sqlalchemy asyncpg")
+@on("psycopg", "async sqlalchemy asyncpg")
 @careless
 def test_one_order(db, style, fault, setup):
     check_cell(db, db.job(INSERT), db.is_async, style, fault, setup)

@@ -54,7 +54,7 @@ class RealAgent(Agent):
         from tests.integrations.adk.scripted import Scripted
         from trueact_adk import TrueactPlugin
 
-        _renew_tracer(trace.get_tracer_provider())
+        renew_tracer(trace.get_tracer_provider())
         _allow_whole_defaults()
         self.mode, self.model, self.boss = mode, Scripted(), Scripted()
         self.delegate, self.output, self.events, self.replies = delegate, output, [], []
@@ -248,7 +248,7 @@ def _allow_whole_defaults():
 
 
 @functools.lru_cache(maxsize=1)
-def _renew_tracer(provider):
+def renew_tracer(provider):
     """ADK keeps the tracer that it got on import, and each test has a provider of its own."""
     from google.adk.telemetry import tracing
 

@@ -200,9 +200,8 @@ def ledger_on(store):
 def storm(shop, server, variables, protected, restarts, size, rng):
     """Keep the workers going until the calls run out. Returns when each killed one died."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(
-        ["__main__", *DRIVERS.get(variables["TRUEACT_LEDGER"].partition(":")[0], ())]
-    )
+    drivers = DRIVERS.get(variables["TRUEACT_LEDGER"].partition(":")[0], ())
+    processes.set_forkserver_preload(["trueact._decorator.verified", *drivers])
     clock_is_off_by = processes.Value("d", lock=False)
 
     def start():

@@ -3,8 +3,10 @@
 Its tool message shows that, since a graph takes all of an update or none of it.
 """
 
+import contextlib
 from collections import ChainMap
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -67,6 +69,10 @@ def _has_arrived(own: ToolMessage, call_id: str, channels: Mapping[str, Any]) ->
 def _adds(channel: object, part: object) -> bool:
     if channel is None:  # It is a parent graph's.
         return isinstance(part, list)
+    if isinstance(channel, BinaryOperatorAggregate) and not isinstance(part, list):
+        with contextlib.suppress(Exception):  # A reducer may only overwrite, or merge.
+            first = channel.operator(*deepcopy((channel.get(), part)))
+            return bool(channel.operator(*deepcopy((first, part))) != first)
     return isinstance(channel, BinaryOperatorAggregate | Topic) or hasattr(channel, "reducer")
 
 

@@ -3,9 +3,9 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -51,8 +51,9 @@ async def send(
             TraceContextTextMapPropagator().inject(meta)
             meta |= kwargs.get("meta") or {}
             extra = {"meta": meta} if meta and takes_meta else {}
-            with _unless_in_doubt(name):
-                last = await call_tool(name, given or arguments, *args, **kwargs | extra)
+            last = await _unless_in_doubt(
+                name, lambda: call_tool(name, given or arguments, *args, **kwargs | extra)
+            )
             if _results.asks_for_input(last):
                 raise InputNeeded(last)
             if _results.effect_of(last) in DOUBTS:
@@ -150,23 +151,33 @@ def _sending_frame() -> Frame | None:
     return None if frame is None or any(each.is_check for each in frame.lineage()) else frame
 
 
-@contextlib.contextmanager
-def _unless_in_doubt(name: str) -> Iterator[None]:
-    """Frameworks' clients retry by themselves, on any session. The wire holds that back."""
+async def _unless_in_doubt(name: str, request: Callable[[], Awaitable[Any]]) -> Any:
+    """Frameworks' clients retry by themselves, on any session. The wire holds that back.
+
+    Many of these calls only read, so those that worked count as writes only beside a doubt.
+    """
     writes, write = watching(), Write("tools/call", "mcp", f"/{name}")
-    if writes is None or (deed(name) == "read" and not _frameworks_name_for(name)):
-        yield
-        return
+    is_a_read = deed(name) == "read" and not _frameworks_name_for(name)
+    if writes is None or is_a_read or not writes.counts(write):
+        return await request()
     writes.hold_back(write)
+    unnoted = cast(list[Write], writes.notes.setdefault("mcp", []))
     try:
-        yield
+        reply = await request()
+        write.fate = None if is_mcp_error(reply) else Fate.LANDED
+        return reply
     except BaseException as error:
         with unwatched():  # Of this request alone.
             may_have_landed = _failures.is_ambiguous(error) and not _failures.unsent(error)
         if may_have_landed or _failures.is_interruption(error):
-            writes.never_sent(write, Fate.UNKNOWN)
             writes.end(write, Fate.UNKNOWN)
+            writes.notes["mcp doubt"] = None
         raise
+    finally:
+        unnoted += [write] if write.fate else []
+        if "mcp doubt" in writes.notes:
+            writes.all += unnoted
+            unnoted.clear()
 
 
 @contextlib.contextmanager

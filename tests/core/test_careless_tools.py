@@ -50,7 +50,9 @@ class TestErrorsAsValues:
         [
             "Error: Lost connection to MySQL server",
             {"ok": False, "error": "timed out"},
-            "Error: 502 Bad Gateway",
+            "Error: 502",
+            {"error": "upstream failed", "status": 502},
+            "Error: no reply from the bank",
             "Error: ('Connection aborted.', RemoteDisconnected('no more'))",
         ],
         ids=str,
@@ -61,9 +63,18 @@ class TestErrorsAsValues:
             with pytest.raises(InDoubt):
                 charge("A")
 
-    def test_a_number_in_a_refusal_is_no_status(self, flavour):
-        charge = returning(flavour, "Error: 500 is over the limit", "again")
-        assert [charge("A"), charge("A")] == ["Error: 500 is over the limit", "again"]
+    @pytest.mark.parametrize(
+        "words",
+        [
+            "Error: 500 is over the limit",
+            "Error 550 mailbox does not exist",
+            "Error: refund deadline exceeded",
+            "Error: no reply address was given",
+        ],
+    )
+    def test_one_that_only_sounds_like_that_is_a_refusal(self, flavour, words):
+        charge = returning(flavour, words, "again")
+        assert [charge("A"), charge("A")] == [words, "again"]
 
     def test_false_leaves_no_tombstone_and_frees_its_key(self, flavour):
         answers = [False, False, True]

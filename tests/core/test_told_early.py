@@ -12,32 +12,36 @@ from trueact import Retry
 pytestmark = pytest.mark.usefixtures("run")
 
 
-def hanging(bank, release, fails):
+def hanging(bank, release, error=None):
     @trueact.verified(postcondition=bank.find, settle=0, retry=Retry(timeout=0.02))
     def charge(order):
         receipt = bank.charge(order)
         release.wait(30)
-        if fails:
-            raise TimeoutError
+        if error:
+            raise error
         return receipt
 
     return charge
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_it_stays_applied_if_its_caller_has_undone_it_since(fails):
+def test_it_stays_applied_if_its_caller_has_undone_it_since():
     bank, release = Bank(), threading.Event()
-    assert hanging(bank, release, fails)("a") == "receipt-1"
+    assert hanging(bank, release)("a") == "receipt-1"
     trueact.verified(bank.refund)("a")
     release.set()
     eventually(lambda: not stored("running"))
     assert (len(stored("applied")), len(bank.requests)) == (2, 1)
 
 
-def test_it_is_listed_if_the_attempt_fails_and_its_effect_is_gone():
+@pytest.mark.parametrize(
+    ("error", "goes_on"), [(None, False), (TimeoutError, True), (RuntimeError, False)]
+)
+def test_it_is_listed_if_the_attempt_rolls_its_effect_back(error, goes_on):
     bank, release = Bank(), threading.Event()
-    assert hanging(bank, release, fails=True)("a") == "receipt-1"
-    bank.refund("a")  # As the tool's own rollback would.
+    assert hanging(bank, release, error)("a") == "receipt-1"
+    if goes_on:
+        trueact.verified(name="send_receipt")(lambda order: None)("a")
+    bank.refund("a")
     release.set()
     eventually(lambda: not stored("running"))
     assert len(stored("owed")) == 1

@@ -68,7 +68,7 @@ class Episode(Stage):
                 break
         if not (policy.postcondition and policy.repair and policy.settle is not None):
             return
-        if "already held before it was sent" in str(worker.error):
+        if "held before it was sent" in str(worker.error):
             self.counts["left for a person, as no read can tell"] += 1
             return
         if worker.entry.outcome != "success":

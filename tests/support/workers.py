@@ -128,10 +128,15 @@ class _Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item, nextitem):
+        self._subtests = []
         reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        reports[1:1] = self._subtests
         plain = self._config.hook.pytest_report_to_serializable
         self._sender.send([plain(config=self._config, report=report) for report in reports])
         return True
+
+    def pytest_runtest_logreport(self, report):
+        self._subtests.append(report)  # No other is logged here.
 
     def pytest_warning_recorded(self, warning_message, when, nodeid):
         if when == "runtest":

@@ -35,7 +35,7 @@ class Situation(StrEnum):
     OWN_ERROR = auto()  # The tool raised its own error, or returned one.
     SLIP = auto()  # That error looks like a bug, which may well have come after the write.
     HALF_DONE = auto()  # A part of the effect has been seen, so the tool is never sent again.
-    SEEN = auto()  # Its effect showed while it was overdue, and its caller was told so.
+    SEEN = auto()  # It returned late. Its caller had been told that it worked, and has gone on.
     STOPPED = auto()  # A framework paused the call, or its `before` failed.
 
 
@@ -152,7 +152,7 @@ TABLE = {
         _FAILED,
     ),
     Situation.HALF_DONE: Row(Look.THROUGH_SETTLE, _THROUGH_SETTLE, Move(None, _PARTLY)),
-    # That caller has gone on, and may have undone it since. Only a second effect is news.
+    # A later write may have undone it since. Only a second effect is news.
     Situation.SEEN: Row(Look.ONCE, _ANY_READ, _DONE),
     Situation.STOPPED: Row(Look.NEVER, {}, _FAILED),
 }

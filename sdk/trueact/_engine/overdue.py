@@ -54,10 +54,11 @@ async def outwait(call: "ToolCall", running: Future[Attempt], is_repair: bool) -
         situation, record = call.after(late, is_repair), claim.record
         if not record.was_told_early:
             return situation
-        # An attempt that fails may have rolled its effect back, and then a person must hear.
-        record.is_expected = True
-        stands = late.ending is Ending.RETURNED or await intent.may_be_undone(call, record)
-        return Situation.SEEN if stands else situation
+        if late.ending is Ending.RETURNED and await intent.may_be_undone(call, record):
+            return Situation.SEEN
+        # The attempt may have rolled its effect back, and then a person must hear.
+        record.is_expected = record.doubt = True
+        return situation if late.ending is Ending.RETURNED else Situation.AMBIGUOUS
 
     claim.is_attended = False
     runtime.carry_on(lambda _: call.conclude(call.tool.deadline, await_its_end))

@@ -113,7 +113,7 @@ DOUBTS: dict[Why | None, tuple[str, str]] = {
         "The postcondition returned None or an empty value. Return False for `absent`.",
     ),
     Why.HELD_BEFORE: (
-        "it did not finish cleanly, and the check already held before it was sent",
+        "it did not finish cleanly, and the check may have already held before it was sent",
         "A postcondition that finds current().key, or compares with before=..., can tell. If a"
         ' repeat is harmless, say kind="idempotent".',
     ),

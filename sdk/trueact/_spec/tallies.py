@@ -127,7 +127,7 @@ class Tallies:
         first = self._repeated(tally)
         if first is not None:
             askers = {each.asker for each in tally.latest if each.first == first}
-            self.repeats_another |= me.asker not in askers
+            self.repeats_another |= not me.asker or me.asker not in askers
             # If it has been undone since, it will run again. It does not count against itself.
             if not (policy and policy.postcondition and me.asker and me.asker not in askers):
                 return first, []

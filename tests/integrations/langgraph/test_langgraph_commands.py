@@ -21,7 +21,7 @@ from trueact._engine.context import model_call_id, setting
 class Cart(MessagesState):
     bought: Annotated[list, operator.add]
     spent: Annotated[int, operator.add]
-    page: str
+    page: Annotated[str, lambda old, new: new]
 
 
 @pytest.fixture(params=["instrument", "policy", "bare"])

@@ -27,6 +27,10 @@ def connected(charges):
             await anyio.sleep_forever()
         return "receipt"
 
+    @shop.tool(structured_output=False)
+    async def send_receipt():
+        charges.append("receipt")
+
     class InProcess(MCPServerStdio):
         @contextlib.asynccontextmanager
         async def create_streams(self):
@@ -78,3 +82,22 @@ def test_max_retry_attempts_resends_no_write(kind, is_decorated):
     told = asyncio.run(talk())
     assert charges == ["a"] * (1 if kind == "write" else 2)
     assert ("may or may not" if kind == "write" else "receipt") in told
+
+
+def test_a_call_that_worked_is_not_sent_again_beside_one_that_timed_out(instrumented):
+    charges = []
+
+    async def talk():
+        async with connected(charges) as server:
+
+            @trueact.verified(postcondition=lambda: False, settle=0)
+            async def pay_both():
+                with contextlib.suppress(Exception):
+                    await server.session.call_tool("charge", {"order": "a"})
+                await server.session.call_tool("send_receipt", {})
+
+            with pytest.raises(trueact.PartlyApplied):
+                await pay_both()
+
+    asyncio.run(talk())
+    assert charges == ["a", "receipt"]

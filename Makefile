@@ -1,7 +1,7 @@
 # Each target does its own set-up. It needs only Python 3.11 or newer: make demo PYTHON=python3.12
 PYTHON ?= python3
 # Many tests wait on timers, so it takes more processes than cores to fill them.
-WORKERS ?= $(shell "$(PYTHON)" -c 'import os; print((os.cpu_count() or 1) + 4)')
+WORKERS ?= $(shell "$(PYTHON)" -c 'import os; print((os.cpu_count() or 1) + 2)')
 # Ours are forked, and so share one collection. That is safe only on Linux.
 ifeq ($(shell uname),Linux)
 PYTEST_ARGS ?= --workers $(WORKERS)

@@ -8,6 +8,8 @@ PYTEST_ARGS ?= --workers $(WORKERS)
 else
 PYTEST_ARGS ?= -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 endif
+# Of each test's cases, `make test` runs this many. CI says CASES=all.
+CASES ?= 3
 # These need no framework, and lean hardest on the interpreter and on our dependencies.
 VERSION_TESTS ?= tests/core --ignore tests/core/test_typing.py tests/format tests/telemetry \
   --ignore tests/format/test_former_ids.py \
@@ -27,7 +29,7 @@ demo: .venv-demo/.installed
 	@.venv-demo/bin/trueact demo
 
 test: .venv/.installed
-	.venv/bin/python -m pytest -q $(PYTEST_ARGS)
+	.venv/bin/python -m pytest -q --cases $(CASES) $(PYTEST_ARGS)
 
 # Needs python3.11 and python3.14 on PATH. Each environment is made anew, so it is never stale.
 test-versions: test-lowest test-newest test-oldest-a test-oldest-b test-crewai test-losses

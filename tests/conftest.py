@@ -3,6 +3,7 @@ import gc
 import os
 import re
 from collections import Counter
+from random import Random
 
 import pytest
 
@@ -43,6 +44,7 @@ _folders = Counter()
 
 def pytest_addoption(parser):
     parser.addoption("--workers", type=int, help="Fork this many workers after collecting.")
+    parser.addoption("--cases", default="all", help="Run only this many cases of each test.")
 
 
 def pytest_configure(config):
@@ -55,12 +57,25 @@ def pytest_configure(config):
             os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def place(item):
         return next((n for n, path in enumerate(SLOWEST) if item.nodeid.startswith(path)), last)
 
     last = len(SLOWEST)
     items.sort(key=place)
+    if config.option.cases != "all":
+        kept = _a_few_of_each(items, int(config.option.cases))
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+
+
+def _a_few_of_each(items, most):
+    """Always the same ones. Each test draws its own, so together they meet every framework."""
+    tests = {}
+    for item in items:
+        tests.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    drawn = (Random(name).sample(cases, min(most, len(cases))) for name, cases in tests.items())
+    return {item for cases in drawn for item in cases}
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -3,8 +3,6 @@
 Collecting imports every client and framework. xdist's workers would each do that again.
 """
 
-import contextlib
-import importlib
 import itertools
 import multiprocessing
 import os
@@ -17,26 +15,16 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 _NUMBER = struct.Struct("H")
-# Tests import these late, since that takes seconds.
-_LATE = (
-    *("agents", "pydantic_ai.models.function", "pydantic_ai.models.openai", "agent_framework"),
-    *("google.adk.runners", "google.adk.agents.llm_agent", "google.adk.tools.mcp_tool"),
-)
 
 
 class Workers:
     def __init__(self, count):
         self._count = count
-        # In a new clone, compiling them takes longer still. Another core is free for that.
-        self._compiler = multiprocessing.get_context("fork").Process(target=_import_late)
-        self._compiler.start()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
         if session.testsfailed or session.config.option.collectonly:
             return None  # pytest's own loop deals with these.
-        self._compiler.join()
-        _import_late()
         by_path = {}
         for item in session.items:
             by_path.setdefault(item.path, []).append(item)
@@ -68,12 +56,6 @@ class Workers:
             session.shouldfail = f"Workers died {statuses}. {len(lost)} tests are lost: {lost[:3]}"
             raise session.Failed(session.shouldfail)
         return True
-
-
-def _import_late():
-    for name in _LATE:
-        with contextlib.suppress(ImportError), warnings.catch_warnings(action="ignore"):
-            importlib.import_module(name)
 
 
 def _taken(files, queue):

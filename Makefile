@@ -9,7 +9,7 @@ else
 PYTEST_ARGS ?= -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 endif
 # Of each test's cases, `make test` runs this many. CI says CASES=all.
-CASES ?= 3
+CASES ?= 2
 # These need no framework, and lean hardest on the interpreter and on our dependencies.
 VERSION_TESTS ?= tests/core --ignore tests/core/test_typing.py tests/format tests/telemetry \
   --ignore tests/format/test_former_ids.py \
@@ -28,7 +28,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/.installed
 	@.venv-demo/bin/trueact demo
 
+# A new clone has much to compile before any test starts, so a second core begins at the far end.
 test: .venv/.installed
+	@test -d tests/wire/__pycache__ || \
+	  .venv/bin/python -m pytest --collect-only $$(ls -dr tests/[i-w]*/) >/dev/null 2>&1 &
 	.venv/bin/python -m pytest -q --cases $(CASES) $(PYTEST_ARGS)
 
 # Needs python3.11 and python3.14 on PATH. Each environment is made anew, so it is never stale.

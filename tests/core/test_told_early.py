@@ -24,23 +24,20 @@ def hanging(bank, release, error=None):
     return charge
 
 
-def test_it_stays_applied_if_its_caller_has_undone_it_since():
+@pytest.mark.parametrize("error", [None, TimeoutError])
+def test_it_is_unverified_if_its_caller_may_have_undone_it_since(error):
     bank, release = Bank(), threading.Event()
-    assert hanging(bank, release)("a") == "receipt-1"
+    assert hanging(bank, release, error)("a") == "receipt-1"
     trueact.verified(bank.refund)("a")
     release.set()
     eventually(lambda: not stored("running"))
-    assert (len(stored("applied")), len(bank.requests)) == (2, 1)
+    assert (len(stored("unverified")), len(bank.requests)) == (1, 1)
 
 
-@pytest.mark.parametrize(
-    ("error", "goes_on"), [(None, False), (TimeoutError, True), (RuntimeError, False)]
-)
-def test_it_is_listed_if_the_attempt_rolls_its_effect_back(error, goes_on):
+@pytest.mark.parametrize("error", [None, TimeoutError, RuntimeError])
+def test_it_is_owed_if_the_attempt_rolls_its_effect_back(error):
     bank, release = Bank(), threading.Event()
     assert hanging(bank, release, error)("a") == "receipt-1"
-    if goes_on:
-        trueact.verified(name="send_receipt")(lambda order: None)("a")
     bank.refund("a")
     release.set()
     eventually(lambda: not stored("running"))

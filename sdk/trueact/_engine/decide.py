@@ -35,7 +35,7 @@ class Situation(StrEnum):
     OWN_ERROR = auto()  # The tool raised its own error, or returned one.
     SLIP = auto()  # That error looks like a bug, which may well have come after the write.
     HALF_DONE = auto()  # A part of the effect has been seen, so the tool is never sent again.
-    SEEN = auto()  # It returned late. Its caller had been told that it worked, and has gone on.
+    MAYBE_UNDONE = auto()  # It ended late. Its caller heard that it worked, and has written since.
     STOPPED = auto()  # A framework paused the call, or its `before` failed.
 
 
@@ -152,8 +152,8 @@ TABLE = {
         _FAILED,
     ),
     Situation.HALF_DONE: Row(Look.THROUGH_SETTLE, _THROUGH_SETTLE, Move(None, _PARTLY)),
-    # A later write may have undone it since. Only a second effect is news.
-    Situation.SEEN: Row(Look.ONCE, _ANY_READ, _DONE),
+    # "Absent" may be that write's doing, or a rollback. So it is listed, and is not resent.
+    Situation.MAYBE_UNDONE: Row(Look.ONCE, _ANY_READ | {Said.HOLDS: _DONE}, _UNVERIFIED),
     Situation.STOPPED: Row(Look.NEVER, {}, _FAILED),
 }
 

@@ -109,7 +109,7 @@ async def moves_on(call: "ToolCall", found: Record, between: Between) -> bool:
 async def passes_by(call: "ToolCall", found: Record) -> bool:
     """A request that looks for its own record goes past an older one whose ending is lost."""
     identity = call.claim.identity
-    is_lost = found.state is State.RUNNING or (found.state in DONE and not found.caller_told)
+    is_lost = found.state in (State.RUNNING, *DONE) and not found.caller_told
     if identity.asker is None or call.tool.is_business or not is_lost:
         return False
     if is_frameworks_replay(identity, found) or is_met_in_order(identity, found):

@@ -54,8 +54,8 @@ async def outwait(call: "ToolCall", running: Future[Attempt], is_repair: bool) -
         situation, record = call.after(late, is_repair), claim.record
         if not record.was_told_early:
             return situation
-        if late.ending is Ending.RETURNED and await intent.may_be_undone(call, record):
-            return Situation.SEEN
+        if await intent.may_be_undone(call, record):
+            return Situation.MAYBE_UNDONE
         # The attempt may have rolled its effect back, and then a person must hear.
         record.is_expected = record.doubt = True
         return situation if late.ending is Ending.RETURNED else Situation.AMBIGUOUS

@@ -17,7 +17,6 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, Tool, tool
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import InjectedState, ToolNode, tools_condition
@@ -150,6 +149,9 @@ def test_a_retry_policy_does_not_resend_a_call_in_doubt(form):
 
 @and_bare
 def test_a_process_killed_mid_tool_resumes_from_its_checkpointer(form, tmp_path, monkeypatch):
+    # The oldest LangGraph's tests import this file, and lack that package.
+    from langgraph.checkpoint.sqlite import SqliteSaver
+
     monkeypatch.setenv("TRUEACT_LEASE", "1")
     charges = tmp_path / "charges"
 

@@ -6,10 +6,10 @@ import contextlib
 import anyio
 import pytest
 from mcp.server.mcpserver import MCPServer
-from mcp.shared.memory import create_client_server_memory_streams
 
 import trueact
 from tests.integrations.contract import Use
+from tests.integrations.mcp.test_targets import unknown
 from tests.integrations.openai_agents.adapter import scripted, sdk, text_of
 from trueact import Policy, Retry
 
@@ -32,16 +32,8 @@ def connected(charges):
         charges.append("receipt")
 
     class InProcess(MCPServerStdio):
-        @contextlib.asynccontextmanager
-        async def create_streams(self):
-            inner = shop._lowlevel_server
-            async with (
-                create_client_server_memory_streams() as (ours, theirs),
-                anyio.create_task_group() as group,
-            ):
-                group.start_soon(inner.run, *theirs, inner.create_initialization_options())
-                yield ours
-                group.cancel_scope.cancel()
+        def create_streams(self):
+            return unknown(shop)
 
     retries = {"max_retry_attempts": -1, "retry_backoff_seconds_base": 0}
     return InProcess({"command": "shop"}, True, client_session_timeout_seconds=60, **retries)

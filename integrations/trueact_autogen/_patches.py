@@ -31,7 +31,6 @@ PATCHES = [
     _patch(_AGENTS, "AssistantAgent._call_llm", "_models", "ask_model"),
     _patch(_AGENTS, "AssistantAgent._reflect_on_tool_use_flow", "_models", "ask_model"),
     _patch(_TOOLS, "BaseTool.run_json", "_tools", "run_json"),
-    _patch(_TOOLS, "FunctionTool._to_config", "_tools", "to_config"),
     _patch(_TOOLS, "StaticWorkbench.call_tool", "_tools", "call_tool"),
     _patch(_AGENTS, "AssistantAgent._execute_tool_call", "_workbench", "execute_tool_call"),
     _patch(_AGENTS, "BaseChatAgent.run", "_turns", "run"),

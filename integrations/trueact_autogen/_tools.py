@@ -19,7 +19,7 @@ from autogen_core import CancellationToken
 from autogen_core.tools import BaseStreamTool, BaseTool, FunctionTool
 from pydantic import BaseModel
 
-from trueact import ConfigError, TrueactError
+from trueact import TrueactError
 from trueact._agents.dispatch import REPEAT, dispatch, dispatch_async
 from trueact._agents.options import Options, in_force
 from trueact._engine.registry import tool_of
@@ -223,12 +223,3 @@ def _function_of(method: Any) -> Any:
 def _users_function(tool: object) -> object:
     function = getattr(tool, "_func", None)
     return function.func if isinstance(function, functools.partial) else function
-
-
-def to_config(dump: Callable[[], Any], tool: FunctionTool) -> Any:
-    if tool_of(getattr(tool._func, "func", tool._func)) is not None:  # `with_requirements` wraps.
-        raise ConfigError(
-            f"{tool.name} cannot be dumped: it would be loaded again without @verified. Build it in"
-            " code, or protect it with instrument(policies=...) in place of the decorator."
-        )
-    return dump()

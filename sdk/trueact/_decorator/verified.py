@@ -8,6 +8,7 @@ from typing import Any, Self, SupportsIndex
 
 import wrapt
 
+from trueact._core import patches
 from trueact._core.errors import ConfigError
 from trueact._core.policy import Policy, takes_options_of
 from trueact._decorator.features import wrapper_for
@@ -41,18 +42,27 @@ def verified(target: Any = _NOTHING, /, **options: Any) -> Any:
 
 
 class _BoundVerified(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    @property
+    def __func__(self) -> Any:
+        """Frameworks bind this to an object again, so it must not be the bare function."""
+        if not inspect.ismethod(self.__wrapped__):
+            raise AttributeError("__func__")
+        return getattr(self._self_parent, "__func__", self._self_parent)
+
     def __copy__(self) -> Self:
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        owner = getattr(self.__wrapped__, "__self__", None)
-        return self if owner is None else getattr(copy.deepcopy(owner, memo), self.__name__)
+        owner = copy.deepcopy(getattr(self.__wrapped__, "__self__", None), memo)
+        return self if owner is None else self.__func__.__get__(owner)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        owner = getattr(self.__wrapped__, "__self__", None)
-        if owner is None:
-            return getattr, (self._self_owner, self.__name__)
-        return getattr, (owner, self.__name__)
+        owner, tool = getattr(self.__wrapped__, "__self__", self._self_owner), tool_of(self)
+        # After `safe_pay = verified(pay)`, its own name leads to the bare function.
+        for name in (self.__name__, *dir(owner)):
+            if tool_of(inspect.getattr_static(owner, name, None)) is tool:
+                return getattr, (owner, name)
+        raise ConfigError(f"{self.__qualname__} cannot be pickled: its object has no name for it.")
 
 
 class _ByNameOnly:
@@ -78,6 +88,12 @@ class _Verified(Protected):
     def __init__(self, target: Any, call: Callable[..., Any], tool: Tool) -> None:
         super().__init__(target, call, tool)
         vars(tool.function)["_trueact_by_name"] = _ByNameOnly(tool.label)
+        if target is not tool.function:
+            self._self_function = _Verified(tool.function, wrapper_for(tool, None), tool)
+
+    @property
+    def __func__(self) -> Any:
+        return self._self_function
 
     def __copy__(self) -> Self:
         return self
@@ -94,6 +110,7 @@ def _decorate(policy: Policy, target: Any) -> Any:
     refuse_if_registered(function)
     tool = Tool(function, policy)
     register(tool, target)
+    _refuse_copies_of_source()
     if policy.kind != "read":
         follow_into_threads()
         gauges.start()
@@ -101,6 +118,23 @@ def _decorate(policy: Policy, target: Any) -> Any:
         install()  # Now, since a SQLite connection is watched only if it is opened later.
     receiver = target.__self__ if inspect.ismethod(target) else None
     return _Verified(target, wrapper_for(tool, receiver), tool)
+
+
+@functools.cache
+def _refuse_copies_of_source() -> None:
+    """AutoGen dumps a tool, or hands it to a code executor, as its source without the decorator."""
+
+    def to_code(wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
+        if tool := tool_of(getattr(args[0], "func", args[0])):  # `with_requirements` wraps.
+            raise ConfigError(
+                f"{tool.label} cannot be dumped or given to a code executor: AutoGen would copy it"
+                " without @verified. Build the tool in code, or protect it with"
+                " instrument(policies=...) in place of the decorator."
+            )
+        return wrapped(*args, **kwargs)
+
+    for module in ("core.code_executor._func_with_reqs", "ext.code_executors._common"):
+        patches.want(patches.Patch.of_client(f"autogen_{module}", "_to_code", to_code))
 
 
 def _function_of(target: Any) -> Callable[..., Any]:

@@ -26,15 +26,16 @@ _TELLING = re.compile(r'"(?:errors?|exception|isError|is_error|ok|success|status
 # How clients, in other languages too, word a failure that may have come after the write.
 _LOST_REPLY = re.compile(
     r"""timed\ out | \btimeout\b | timeout(error|exception) | (read|write)timeout
-      | deadline_?exceeded | (^|context\ |error\W+|:\ )deadline\ exceeded | lost\ connection
-      | connection\ ?(was\ )?(reset|lost|closed|aborted(\.|error|\ by)|dropped|cut)
+      | (?<!refund\ )(?<!return\ )(?<!cancellation\ )deadline.?exceeded | lost\ connection
+      | connection\ ?(was\ )?(reset|lost|closed|aborted.|dropped|cut)
       | gone\ away | broken\ pipe | socket\ h[au]ng\ up | other\ side\ closed | fetch\ failed
       | (server\ |remote)(disconnected|protocol) | \bE(CONNRESET|TIMEDOUT|PIPE)\b
       | ":\ (unexpected\ )?EOF | \b(internal|fatal)_error\b
       | \bno\ (response|reply|answer)(\W*$|[.,;]|\ (from|within|after|in\ |(was\ )?received))
       | (internal|5\d\d)\ server\ error | bad\ gateway | gateway\ time | service\ unavailable
-      | (\b(status|(status|error).?code|http)\W+|"code"\W+|error\ )5[02]\d\b  # Not SMTP's 55x.
-      | error\W+5[02]\d\W*$""",
+      | \b(status(.?code|\ of)?|http(/[\d.]+)?)\W+5\d\d\b
+      | (\berror.?code\W+|"code"\W+|error\ |error\W+(?=\d+\W*$))5(?!35|5[0-4])\d\d\b  # Not SMTP's.
+    """,
     re.IGNORECASE | re.VERBOSE,
 )
 # All that Python's MCP servers say of a tool that crashed, be it on a timeout after its write.
@@ -66,7 +67,7 @@ def tells_of_a_lost_reply(error: object) -> bool:
         return False
     if isinstance(error, Mapping):
         statuses = (error.get(name) for name in ("status", "status_code"))
-        if any(type(each) is int and 500 <= each < 530 for each in statuses):
+        if any(type(each) is int and 500 <= each < 600 for each in statuses):
             return True
     if is_mcp_error(error):  # Or AutoGen's copy of one.
         parts = said if isinstance(said, list) else getattr(error, "result", None) or ()
@@ -79,6 +80,7 @@ def tells_of_a_lost_reply(error: object) -> bool:
 
 def leaves_mcp_doubt(words: str) -> bool:
     """Whether an MCP tool that failed in these words may have written first."""
+    # As a plain tool's last words these are a refusal, but no watcher sees behind a server.
     is_lost = _LOST_REPLY.search(words, 0, 1000) or "connection aborted" in words[:1000].lower()
     return bool(is_lost or _CRASHED.fullmatch(words))
 

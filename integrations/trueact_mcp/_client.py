@@ -1,6 +1,7 @@
 """Sending a tool call, with mcp 1 or mcp 2."""
 
 import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterator
@@ -27,7 +28,7 @@ from trueact._wire.writes import Fate, Write, unwatched, watching
 from trueact_mcp import _results, _targets
 from trueact_mcp._conventions import DOUBTS, KEY, InputNeeded, ServerInDoubt
 
-_schemas: WeakKeyDictionary[object, dict[str, Any]] = WeakKeyDictionary()
+_listings: WeakKeyDictionary[object, dict[str, Any]] = WeakKeyDictionary()
 
 
 async def send(
@@ -41,6 +42,7 @@ async def send(
 ) -> Any:
     """`ClientSession.call_tool`, through Trueact."""
     takes_meta = "meta" in kwargs or "meta" in inspect.signature(call_tool).parameters
+    timeout = args[0] if args else kwargs.get("read_timeout_seconds")
     last: Any = None
 
     async def attempt(given: dict[str, Any]) -> Any:
@@ -51,9 +53,11 @@ async def send(
             TraceContextTextMapPropagator().inject(meta)
             meta |= kwargs.get("meta") or {}
             extra = {"meta": meta} if meta and takes_meta else {}
-            last = await _unless_in_doubt(
-                name, lambda: call_tool(name, given or arguments, *args, **kwargs | extra)
-            )
+            call = functools.partial(call_tool, name, given or arguments, *args, **kwargs | extra)
+            if watching() and not (policy or outer) and await _only_reads(session, name, timeout):
+                last = await _as_a_read(session, call)
+            else:
+                last = await _unless_in_doubt(name, call)
             if _results.asks_for_input(last):
                 raise InputNeeded(last)
             if _results.effect_of(last) in DOUBTS:
@@ -68,12 +72,11 @@ async def send(
     try:
         if _is_anothers_call(name, outer, policy):
             return await attempt(arguments or {})
-        timeout = args[0] if args else kwargs.get("read_timeout_seconds")
         server = _targets.of_session(session, is_protected=policy is not None)
         request = Request(
             name,
             arguments or {},
-            schema=await _schema(session, name, timeout) if policy else {},
+            schema=(await _listed(session, name, timeout)).get("inputSchema", {}) if policy else {},
             failed=is_mcp_error,
             target=server.target,
             former_target=server.former_target,
@@ -151,14 +154,28 @@ def _sending_frame() -> Frame | None:
     return None if frame is None or any(each.is_check for each in frame.lineage()) else frame
 
 
+async def _only_reads(session: Any, name: str, timeout: float | timedelta | None) -> bool:
+    """A server is believed only where the name does not say."""
+    if (kind := deed(name)) is None:
+        with contextlib.suppress(Exception), unwatched():
+            hints = (await _listed(session, name, timeout)).get("annotations") or {}
+            return hints.get("readOnlyHint") is True
+    return kind == "read"
+
+
+async def _as_a_read(session: Any, request: Callable[[], Awaitable[Any]]) -> Any:
+    """The HTTP watcher takes any tool call for an effect. An in-process server stays watched."""
+    with unwatched() if _targets.is_over_http(session) else contextlib.nullcontext():
+        return await request()
+
+
 async def _unless_in_doubt(name: str, request: Callable[[], Awaitable[Any]]) -> Any:
     """Frameworks' clients retry by themselves, on any session. The wire holds that back.
 
     Many of these calls only read, so those that worked count as writes only beside a doubt.
     """
     writes, write = watching(), Write("tools/call", "mcp", f"/{name}")
-    is_a_read = deed(name) == "read" and not _frameworks_name_for(name)
-    if writes is None or is_a_read or not writes.counts(write):
+    if writes is None or not writes.counts(write):
         return await request()
     writes.hold_back(write)
     unnoted = cast(list[Write], writes.notes.setdefault("mcp", []))
@@ -196,15 +213,15 @@ def _key(name: str, arguments: dict[str, Any]) -> Iterator[str | None]:
         raise
 
 
-async def _schema(session: Any, name: str, timeout: float | timedelta | None) -> Any:
-    """The tool's input schema, so that leaving out a default does not make a new call."""
-    known = _schemas.setdefault(session, {})
+async def _listed(session: Any, name: str, timeout: float | timedelta | None) -> Any:
+    """The tool as its server lists it. With its schema, leaving out a default makes no new call."""
+    known = _listings.setdefault(session, {})
     page: dict[str, Any] = {}
     cursors = {None}
     with anyio.fail_after(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout):
         while name not in known:
             listing = (await session.list_tools(**page)).model_dump(by_alias=True)
-            known |= {tool["name"]: tool["inputSchema"] for tool in listing["tools"]}
+            known |= {tool["name"]: tool for tool in listing["tools"]}
             if (cursor := listing["nextCursor"]) in cursors:
                 break
             cursors.add(cursor)

@@ -63,9 +63,7 @@ _transports: WeakKeyDictionary[object, tuple[Server, Any]] = WeakKeyDictionary()
 
 
 def of_session(session: Any, is_protected: bool = True) -> Server:
-    if session not in _transports:
-        _transports[session] = _transport_of(session)
-    server, http = _transports[session]
+    server, http = _known_transport_of(session)
     login = (*server.login, *_login_of(http))  # An application may set headers at any time.
     former = f"mcp:{getattr(getattr(session, 'server_info', None), 'name', '')}"
     if (given := given_id(session)) is not None:
@@ -77,6 +75,10 @@ def of_session(session: Any, is_protected: bool = True) -> Server:
         )
         log_once("trueact.mcp_server_unknown", advice=advice)
     return Server(server.target, login, former)
+
+
+def is_over_http(session: Any) -> bool:
+    return _known_transport_of(session)[1] is not None
 
 
 def configured_by(given: Any) -> Server:
@@ -119,6 +121,12 @@ def of_command(command: Sequence[str], environment: Mapping[str, str], folder: o
     ]
     shown, rest = PurePath(program).name, [program, arguments, variables, folder and str(folder)]
     return Server(f"mcp@{shown}{_stretched(shown, to_json(rest))}", (*secrets,))
+
+
+def _known_transport_of(session: Any) -> tuple[Server, Any]:
+    if session not in _transports:
+        _transports[session] = _transport_of(session)
+    return _transports[session]
 
 
 def _transport_of(session: Any) -> tuple[Server, Any]:

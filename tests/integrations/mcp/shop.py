@@ -58,6 +58,13 @@ def build(books, name="shop", drop=None, **options):
     def find(order: str) -> str:
         return " ".join(books.charges(order))
 
+    def exchange_rate(order: str) -> str:
+        return "1.1"
+
+    for tool in ("fx_rate", "get_rate", "set_rate"):
+        server.add_tool(exchange_rate, tool, annotations=types.ToolAnnotations(read_only_hint=True))
+    server.add_tool(exchange_rate, "fx_unmarked")
+
     @server.tool()
     def decline(order: str) -> str:
         if len(books.requests(order)) == 1:

@@ -83,7 +83,11 @@ def test_no_promise_is_broken():
     assert counts["answer: result"] > counts["calls"] / 3
 
 
-@pytest.mark.parametrize("seed", [1089, 11345, 11775, 28161, 46081, 53825, 54841, 85977, 86611])
+RARE = [1089, 11345, 11775, 28161, 46081, 53825, 54841, 85977, 86611]
+RARE += [1003574, 1011543, 1020623, 1027171]
+
+
+@pytest.mark.parametrize("seed", RARE)
 def test_a_rare_story_that_long_runs_have_found(seed):
     assert simulate(1, seed)["episodes"] == 1
 

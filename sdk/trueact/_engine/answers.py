@@ -56,6 +56,8 @@ def failure(call: "ToolCall", outcome: Outcome) -> tuple[Delivery, Call]:
         entry = call.entry("reported", State.FAILED, delivery.error)
         if outcome.answer is Answer.KEY_CONFLICT:
             entry = replace(entry, _fate="changed")
+        elif _may_be_replay(call, outcome):
+            entry = replace(entry, _fate="unknown")
         elif outcome.answer is Answer.MAYBE_REWORDED:  # To the user, the two are one wish.
             entry = replace(entry, _fate="unknown", _in_the_way=record.id)
         return delivery, entry
@@ -106,6 +108,7 @@ def error_type(entry: Call) -> str | None:
 
 def _error(call: "ToolCall", outcome: Outcome) -> TrueactError:
     kind, message, note = wording.FAILURES[outcome.answer]
+    message = wording.MAYBE_REPLAY if _may_be_replay(call, outcome) else message
     tool, record, attempt = call.tool, outcome.record, outcome.attempt
     cause = attempt.error if attempt else None
     why, remedy = wording.DOUBTS[outcome.why]
@@ -128,6 +131,11 @@ def _error(call: "ToolCall", outcome: Outcome) -> TrueactError:
     error = signed(kind(text), tool, record.id, note.format(**words))
     error.__cause__ = cause
     return error
+
+
+def _may_be_replay(call: "ToolCall", outcome: Outcome) -> bool:
+    is_unread = outcome.answer is Answer.LEDGER_DOWN and not call.sends
+    return is_unread and intent.must_be_recognised(call)
 
 
 def own_words(call: "ToolCall", attempt: Attempt) -> str:

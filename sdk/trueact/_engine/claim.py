@@ -64,6 +64,7 @@ class Claim:
     result: Value | None = None
     taken_over: Record | None = None  # An earlier caller's record, as it was found.
     own_version = 0  # Of the record under the draft's id, which may only be a pointer.
+    insists_until = 0.0  # Until then, a ledger that fails is asked again.
     _unless_held: tuple[str, ...] = ()  # Stops a new intent, until its first write is stored.
     _before_arming: Record | None = None  # Restored if we are cut off before the send.
     _kept: Record | None = None  # What the heartbeat was last given.
@@ -298,9 +299,11 @@ class Claim:
         try:
             with contextlib.suppress(Stopped):
                 stored = (await self.ask(self.ledger.read, record.id, tries=1)).record
-                if stored is not None and stored.writer == self.me:
+                for _ in range(_TRIES):  # A renewal may come between.
+                    if stored is None or not self.is_mine(stored):
+                        break
                     last = replace(record, version=stored.version, sagas=stored.sagas)
-                    await self.ask(self._write, last, tries=1)
+                    stored = (await self.ask(self._write, last, tries=1)).record
         finally:
             self.stop_renewing()
 
@@ -373,7 +376,13 @@ class Claim:
 
     # Talking to the ledger
 
-    async def save(self, is_arming: bool = False, tries: int = _TRIES, whole: bool = True) -> float:
+    async def save(
+        self,
+        is_arming: bool = False,
+        tries: int = _TRIES,
+        whole: bool = True,
+        durable: bool = False,
+    ) -> float:
         """Write the record, and say when the write that was stored began."""
         if self.ledger is None:
             return self._now()
@@ -383,7 +392,7 @@ class Claim:
         if is_arming and pause is not None:
             holds += (pause, *map(fence_of, sagas))
         # A saga that does not know who else counts on a step would undo it.
-        durable = is_arming or len(record.sagas) > 1
+        durable |= is_arming or len(record.sagas) > 1
         while True:
             reply = await self.ask(self._write, record, durable, holds, whole, tries=tries)
             if reply.version:
@@ -486,6 +495,7 @@ class Claim:
                 await self.runtime.sleep(pause)
                 continue
             self._failures += 1
+            tries += tries > 1 and tried + 1 == tries and self._now() < self.insists_until
             if (tried := tried + 1) < tries:
                 await self.runtime.sleep(0.05 * tried)
         raise Stopped(Outcome(Answer.LEDGER_DOWN, self.record, attempt=self._last_failure))

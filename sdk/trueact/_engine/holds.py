@@ -132,9 +132,18 @@ async def heed_unfinished_neighbours(call: "ToolCall", is_taken_over: bool = Fal
             found = await _once_it_is_left(call, each, waits_for_its_end=True)
         if found is None or not found.attempts or found.ending is Ending.SLIP:
             continue
-        is_old = found.state in DONE and call.claim.ledger_time() > found.began_at + FRESH
-        if not (found.caller_told or found.attested or is_old or found.state in WITHOUT_EFFECT):
+        now = call.claim.ledger_time()
+        is_old = found.state in DONE and now > found.began_at + FRESH
+        if not (found.caller_told or found.attested or is_old or _came_to_nothing(found, now)):
             raise Stopped(Outcome(Answer.MAYBE_REWORDED, found))
+
+
+def _came_to_nothing(found: Record, now: float) -> bool:
+    """A failed call that was taken over, and never let go, is still `running`."""
+    if found.state is not State.RUNNING:
+        return found.state in WITHOUT_EFFECT
+    may_have_effect = found.doubt or found.partial or found.stepped or found.is_live(now)
+    return not (found.attempts and may_have_effect)
 
 
 def _is_alike(identity: Identity, found: Record) -> bool:
@@ -194,7 +203,7 @@ async def _heed(call: "ToolCall", found: Record, now: float, is_likeness: bool) 
     ):
         left = call.deadline - call.runtime.clock.monotonic()
         found = (await check.for_its_owner(call, found, left)).record
-    if found.state in WITHOUT_EFFECT or (found.state is State.RUNNING and not found.attempts):
+    if _came_to_nothing(found, call.claim.ledger_time()):
         return
     if found.state not in DONE:
         raise Stopped(Outcome(Answer.IN_DOUBT, found, Why.ANOTHERS_CALL))

@@ -151,6 +151,12 @@ def is_frameworks_replay(identity: Identity, found: Record) -> bool:
     return any(_has_answered(found, each, identity) for each in (who, *tried))
 
 
+def must_be_recognised(call: "ToolCall") -> bool:
+    """Whether it may be a replay, which would be sent twice if it failed and were asked anew."""
+    who, order = call.claim.identity.asker, call.claim.identity.order
+    return call.tool.scope == "call" and who is not None and order is not None and order.is_resumed
+
+
 def _has_answered(found: Record, who: Asker, identity: Identity) -> bool:
     order = identity.order
     assert order is not None

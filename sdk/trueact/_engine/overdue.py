@@ -43,10 +43,12 @@ async def outwait(call: "ToolCall", running: Future[Attempt], is_repair: bool) -
     else:
         claim.hold_rewordings()
         told = replace(call.outcome(Answer.IN_DOUBT, Why.STILL_RUNNING), record=claim.record.copy())
-    with contextlib.suppress(Stopped, Overtaken):  # Finishing will deal with either.
-        await claim.save()
+    is_noted = await _note_leaving(call)
 
     async def await_its_end() -> Situation:
+        pauses, is_over = check.pauses(None), is_noted
+        while not is_over:
+            is_over = await _note_leaving(call) or await runtime.wait(running, next(pauses))
         await runtime.wait(running, None)
         late = attempt.with_steps(call, running.result())
         call.deadline = now() + call.tool.deadline
@@ -63,3 +65,13 @@ async def outwait(call: "ToolCall", running: Future[Attempt], is_repair: bool) -
     claim.is_attended = False
     runtime.carry_on(lambda _: call.conclude(call.tool.deadline, await_its_end))
     raise CallerLeft(told)
+
+
+async def _note_leaving(call: "ToolCall") -> bool:
+    """Until this is on disk, other conversations take the call for a healthy one and go ahead."""
+    try:
+        with contextlib.suppress(Overtaken):  # Finishing will deal with that.
+            await call.claim.save(durable=True)
+    except Stopped:
+        return False
+    return True

@@ -29,6 +29,8 @@ _LONGEST_GAP = 8
 async def look_first(call: "ToolCall") -> Situation | Outcome:
     """For a call that the ledger may know of in some way that a failed claim would not show."""
     claim, identity, order = call.claim, call.claim.identity, call.claim.identity.order
+    if intent.must_be_recognised(call):
+        claim.insists_until = call.deadline
     if order is not None and order.earlier is None:
         order.earlier = await intent.neighbours(call, identity.draft.conversation_hash, None)
         await holds.hold_for_the_dead(call, order.earlier)

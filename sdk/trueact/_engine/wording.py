@@ -190,6 +190,11 @@ REPEATS = {
         " pool, open trueact.run(...) on this thread, or start it with contextvars.copy_context().",
     ),
 }
+MAYBE_REPLAY = (
+    "{tool} may have been done before this run was resumed, and the record of calls is unavailable."
+    " Nothing was sent now. Do not ask for it again; tell the user that the outcome is unknown."
+    " {cause}"
+)
 WITHHELD = (
     "Its result is withheld, as it was made in another conversation and no tenant is set. To get"
     " it, open trueact.run(tenant=...), or call trueact.configure(tenant=...) if there is only one."

@@ -89,3 +89,18 @@ def test_every_resend_is_logged(flavour, run, caplog, kind, level):
         charge("A")
     (logged,) = (each for each in caplog.records if "trueact.resend" in each.message)
     assert (logged.levelname, run.calls[0].reference in logged.message) == (level, True)
+
+
+def test_a_slow_read_that_ends_after_settle_is_followed_by_one_that_counts(
+    flavour, run, trueact_sandbox
+):
+    bank = Bank("no_op")
+
+    def find(order):
+        trueact_sandbox.sleep(20)
+        return trueact.current().key and bank.find(order)
+
+    charge = bank.tool(flavour, postcondition=find, settle=10, retry=Retry(deadline=15))
+    with pytest.raises(NotApplied):
+        charge("A")
+    assert (len(bank.reads), len(bank.requests)) == (2, 1)

@@ -72,7 +72,8 @@ async def through_settle(call: "ToolCall", how: Look = Look.THROUGH_SETTLE) -> R
     """Poll until a reading is final, or say why none will be.
 
     "Absent" and "partial" are final only on a read that began `settle` after the attempt ended,
-    or later if this tool's effects have been seen to take longer.
+    or later if this tool's effects have been seen to take longer. Once that time has come, such a
+    read is made, even past the deadline.
     """
     claim, settle, clock = call.claim, call.tool.settle, call.runtime.clock.monotonic
     record = claim.record
@@ -115,7 +116,9 @@ async def through_settle(call: "ToolCall", how: Look = Look.THROUGH_SETTLE) -> R
                 reading.is_final, reading.why = False, Why.NO_VERDICT
         if reading.is_final or reading.why:
             return reading
-        if clock() >= call.deadline:
+        # A slow read must not use up the time for the only one that can be final.
+        is_due = settle is not None and began < final_from <= clock()
+        if clock() >= call.deadline and not is_due:
             reading.why = Why.NO_SETTLE if settle is None and not unreadable else Why.DEADLINE
             return reading
         polls = polls or pauses(settle)

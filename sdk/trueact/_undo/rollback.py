@@ -88,8 +88,7 @@ class Rollback:
         if tool.postcondition is not None:
             call = self._calls.call(found, tool.postcondition)
             call.runtime = self._claim.runtime
-            # A second more, or a slow read just before `settle` would leave none for after it.
-            await check.for_its_owner(call, found, tool.deadline + (tool.settle or 0.0) + 1.0)
+            await check.for_its_owner(call, found, tool.deadline + (tool.settle or 0.0))
             sagas, found = found.sagas, await self._read(found.id) or found
             if found.sagas != sagas:  # Another caller has come by meanwhile.
                 raise Changed

@@ -48,8 +48,17 @@ async def test_a_doubt_holds_its_rewordings_until_a_person_settles_it(shop):
     assert shop.effects == [["pay", "A1", "rent"], ["pay", "B2"]]
 
 
+@pytest.mark.parametrize("refusals", [0, 10])
 @on_a_loop
-async def test_a_reply_after_a_cancellation_settles_the_doubt(shop):
+async def test_a_reply_after_a_cancellation_settles_the_doubt(shop, monkeypatch, refusals):
+    def busy_at_first(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        return resolve(*args, **kwargs)
+
+    resolve, errors = calls.resolve, [trueact.Refused("It is still running.")] * refusals
+    monkeypatch.setattr(calls, "resolve", busy_at_first)
+    monkeypatch.setattr("trueact_mcp._proxy.calls._SETTLE_PAUSE", 0)
     async with proxied(shop) as host:
         shop.will("hold")
         id = host.begin_call("pay", order="A1")

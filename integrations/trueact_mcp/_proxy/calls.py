@@ -58,6 +58,7 @@ from trueact_mcp._proxy.windows import Turn, Window, Windows
 from trueact_mcp._targets import Server
 
 _ORDER_PATIENCE = 5.0  # How long a call that is not yet sent may hold up those behind it.
+_SETTLE_PAUSE = 0.5
 # Python's servers give 0 for an exception, where JSON-RPC says INTERNAL_ERROR.
 _NO_REFUSALS = (CLOSED, TIMED_OUT, INTERNAL_ERROR, 0)
 
@@ -298,12 +299,13 @@ class ToolCall:
                 return
             reason = "The server answered after the host had cancelled."
             settle = functools.partial(resolve, self._reference, applied=True, result=result)
-            for pause in (0.0, 0.1, 1.0, 10.0):
-                await asyncio.sleep(pause)
-                # The host's retry may have the record just now.
-                with contextlib.suppress(Refused, LedgerError):
-                    await asyncio.to_thread(settle, reason=reason, by="proxy")
-                    return
+            async with asyncio.timeout(LATE_REPLY):
+                while True:
+                    # A retry may have the record, or a claim that could not be let go must lapse.
+                    with contextlib.suppress(Refused, LedgerError):
+                        await asyncio.to_thread(settle, reason=reason, by="proxy")
+                        return
+                    await asyncio.sleep(_SETTLE_PAUSE)
 
 
 def _has_failed(result: Any) -> bool:

@@ -32,6 +32,29 @@ from tests.wire.cutting import (
 
 INSERT = "INSERT INTO orders (name) VALUES ('order-1')"
 TAKEN = "INSERT INTO users VALUES ('ann')"
+# Ways to an order that count no row.
+SQLITE_DETOURS = f"""
+    CREATE VIEW desk AS SELECT name FROM orders;
+    CREATE TRIGGER desk INSTEAD OF INSERT ON desk BEGIN {INSERT}; END;
+    CREATE TABLE inbox (name);
+    CREATE TRIGGER inbox BEFORE INSERT ON inbox BEGIN {INSERT}; SELECT RAISE(IGNORE); END
+"""
+DETOURS = f"""
+    CREATE FUNCTION divert() RETURNS trigger LANGUAGE plpgsql
+        AS $$BEGIN {INSERT}; RETURN NULL; END$$;
+    CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RETURN NEW; END$$;
+    CREATE FUNCTION get_order() RETURNS int LANGUAGE sql AS $${INSERT} RETURNING id$$;
+    CREATE FUNCTION price() RETURNS int LANGUAGE plpgsql AS $$BEGIN RETURN 5; END$$;
+    CREATE VIEW desk AS SELECT name FROM orders;
+    CREATE TRIGGER desk INSTEAD OF INSERT ON desk FOR EACH ROW EXECUTE FUNCTION divert();
+    CREATE TABLE inbox (name text);
+    CREATE TRIGGER inbox BEFORE INSERT ON inbox FOR EACH ROW EXECUTE FUNCTION divert();
+    CREATE TABLE "Till Roll" (name text);
+    CREATE TRIGGER till AFTER DELETE ON "Till Roll" EXECUTE FUNCTION divert();
+    CREATE TABLE slips (name text);
+    CREATE RULE slips AS ON DELETE TO slips DO INSTEAD {INSERT};
+    CREATE TRIGGER stamp BEFORE UPDATE ON users FOR EACH ROW EXECUTE FUNCTION stamp()
+"""
 BLOCKING = ["psycopg", "sqlalchemy psycopg", "sqlite3", "sqlalchemy sqlite", "sqlalchemy unwatched"]
 ASYNC = [
     "async psycopg",
@@ -128,7 +151,7 @@ class Sqlite(Database):
         super().__init__(driver, sqlite3.Connection(folder / "shop.db"), relay)
         self.direct.executescript(
             "PRAGMA synchronous = OFF; CREATE TABLE orders (id INTEGER PRIMARY KEY, name TEXT);"
-            f" CREATE TABLE users (name TEXT UNIQUE); {TAKEN}"
+            f" CREATE TABLE users (name TEXT UNIQUE); {TAKEN}; {SQLITE_DETOURS}"
         )
 
     def url(self):
@@ -155,7 +178,7 @@ def postgres():
         direct.execute(
             "CREATE TABLE orders (id serial PRIMARY KEY, name text);"
             f" CREATE TABLE users (name text UNIQUE); {TAKEN};"
-            f" CREATE FUNCTION place() RETURNS void LANGUAGE sql AS $${INSERT}$$"
+            f" CREATE FUNCTION place() RETURNS void LANGUAGE sql AS $${INSERT}$$; {DETOURS}"
         )
         yield server, direct
 
@@ -335,6 +358,57 @@ def test_what_changes_no_row_is_no_write(up):
     )
     for autocommit in (False, True):
         assert endings(up.job(*statements, autocommit=autocommit), up.is_async) == []
+
+
+def check_is_not_run_again(db, text, autocommit):
+    async def send():
+        await db.job(text, autocommit=autocommit)()
+        raise ValueError("no receipt")
+
+    before = db.effects()
+    story = cutting.insist(send, db.is_async)
+    assert (db.effects() - before, story.in_doubt) == (1, True), text
+
+
+@everywhere
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_a_write_that_counts_no_row_is_still_one(up, autocommit):
+    for text in ("INSERT INTO desk VALUES ('a')", "insert into INBOX values ('a')"):
+        check_is_not_run_again(up, text, autocommit)
+
+
+@on(*REMOTE)
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_postgres_has_more_such_ways(up, autocommit):
+    for text in (
+        'DELETE FROM "Till Roll"',
+        "DELETE FROM slips",
+        "SELECT get_order()",
+        "SELECT place() FROM users",
+        "WITH made AS (SELECT get_order() AS id) SELECT id FROM made",
+        f"WITH made AS ({INSERT} RETURNING id) SELECT id FROM made WHERE false",
+        f"WITH made AS ({INSERT} RETURNING id) SELECT count(*) FROM made",
+        "UPDATE users SET name = 'x' WHERE get_order() < 0",
+        f"EXPLAIN ANALYZE {INSERT}",
+    ):
+        check_is_not_run_again(up, text, autocommit)
+
+
+@on(*REMOTE)
+def test_what_only_might_have_written_is_no_write(up):
+    might = "SELECT price() FROM users", "DELETE FROM desk", "DELETE FROM inbox"
+    locked = "SELECT name FROM users FOR UPDATE", "UPDATE users SET name = 'x' WHERE false"
+    for statements in (might, locked):
+        assert endings(up.job(*statements), up.is_async) == []
+    assert endings(up.job(locked[1], "SELECT md5('a'), 1", autocommit=True), up.is_async) == []
+
+
+@on(*REMOTE)
+def test_a_server_that_cannot_be_asked_keeps_its_transaction(up, monkeypatch):
+    monkeypatch.setattr("trueact._wire.sql_text._MAY_HAVE_WRITTEN", "SELECT no_such_function()")
+    for autocommit in (False, True):
+        check_healthy(up.job("DELETE FROM inbox", INSERT, autocommit=autocommit), up.is_async)
+    assert up.effects() == 2
 
 
 @everywhere

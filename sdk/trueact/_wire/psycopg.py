@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from trueact._core.patches import Patch
+from trueact._runtime.runtimes import drive
 from trueact._wire import sql
 from trueact._wire.sql_text import Kind
 from trueact._wire.writes import Callers, Writes, watching
@@ -65,6 +66,21 @@ class _Statement(sql.Statement):
         text = "consuming input failed: server closed the connection unexpectedly"
         error: Exception = sys.modules["psycopg"].OperationalError(text)
         return error
+
+    async def run(self, *statements: str) -> Any:
+        """As one, so that nobody who shares the connection comes between."""
+        cursor = sys.modules["psycopg"].Cursor(self.connection)
+        return _flags(cursor.execute(";".join(statements), prepare=False))
+
+    async def run_async(self, *statements: str) -> Any:
+        cursor = sys.modules["psycopg"].AsyncCursor(self.connection)
+        return _flags(await cursor.execute(";".join(statements), prepare=False))
+
+
+def _flags(cursor: Any) -> list[bool]:
+    """Read raw, since a connection may have any row factory and loaders."""
+    rows = (result for result in cursor._results if result.ntuples)
+    return [row.get_value(0, at) == b"t" for row in rows for at in range(row.nfields)]
 
 
 def place_of(connection: Any) -> Hashable:
@@ -130,7 +146,10 @@ def _run(read: Reading, wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any
             if statement.marker:
                 with statement.marking():
                     statement.connection.execute(statement.marker, prepare=False)
-            return wrapped(*args, **kwargs)
+            result = wrapped(*args, **kwargs)
+            if statement.connection._pipeline is None:
+                drive(statement.ask_postgres(statement.run))
+            return result
     except Exception:
         if not ((marking := _to_recover(statement)) and marking.recover()):
             raise
@@ -144,7 +163,10 @@ def _run_async(read: Reading, wrapped: Any, owner: Any, args: Any, kwargs: Any) 
                 if statement.marker:
                     with statement.marking():
                         await statement.connection.execute(statement.marker, prepare=False)
-                return await wrapped(*args, **kwargs)
+                result = await wrapped(*args, **kwargs)
+                if statement.connection._pipeline is None:
+                    await statement.ask_postgres(statement.run_async)
+                return result
         except Exception:
             marking = _to_recover(statement)
             if marking is None or not await asyncio.to_thread(marking.recover):

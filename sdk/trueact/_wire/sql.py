@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import threading
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, cast
@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from trueact import _failures
 from trueact._failures import kinds
 from trueact._failures.fields import attribute
-from trueact._wire.sql_text import Kind, may_hide_a_write, meaning_of
+from trueact._wire.sql_text import Kind, may_hide_a_write, meaning_of, question_about
 from trueact._wire.writes import BYSTANDERS, Fate, HeldBack, Write, Writes, unwatched
 
 # "Exists already" and "refers to nothing", which tools often handle. A failed check is neither.
@@ -41,6 +41,7 @@ class Transaction:
     refusal: Write | None = None
     savepoints: dict[str, bool] = field(default_factory=dict)
     left_open: list[Write] = field(default_factory=list)
+    needless: set[str] = field(default_factory=set)  # Questions whose answer will stay "no".
 
     def write(self) -> Write:
         return Write("COMMIT", self.host, self.path)
@@ -167,6 +168,39 @@ class Statement:
             self.sever()
             cast(Marking, self.writes).marker_failed(error)
             raise
+
+    async def ask_postgres(self, run: Callable[..., Awaitable[Any]]) -> None:
+        """Once it has run, since a view, a trigger or a function may write and count no row.
+
+        `run` takes statements, and gives the row of the one that has any.
+        """
+        transaction, is_query = self.transaction, self._kind is Kind.OTHER
+        if (
+            transaction.has_changes
+            or not self.writes.holds_back
+            or isinstance(self.writes, Marking)
+        ):
+            return
+        if is_query and not (may_hide_a_write(self._text, ()) and self._counts()):
+            return
+        if not is_query and (self._kind is not Kind.ROWS or self.rows() != 0):
+            return
+        if (question := question_about(self._text, is_query)) in transaction.needless:
+            return
+        is_open = self.is_in_transaction()
+        guarded = "SAVEPOINT trueact", question, "RELEASE trueact"
+        with unwatched():
+            try:
+                can_write, has_written = await (run(*guarded) if is_open else run(question))
+            except Exception as error:  # Other servers speak PostgreSQL's protocol too.
+                can_write = has_written = self.is_in_doubt(error)
+                if is_open:
+                    with contextlib.suppress(Exception):  # The tool will meet a lost connection.
+                        await run("ROLLBACK TO trueact", "RELEASE trueact")
+        if can_write:  # After a commit, the server no longer knows.
+            transaction.has_changes = has_written or not is_open
+        else:
+            transaction.needless.add(question)
 
     def _heed_hidden_writes(self, writes: Marking) -> None:
         """A commit with no write in sight takes no marker, so a missing marker proves nothing."""

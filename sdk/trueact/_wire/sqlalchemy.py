@@ -10,6 +10,7 @@ from typing import Any, cast
 from trueact._core.patches import Patch
 from trueact._failures.chains import causes
 from trueact._failures.fields import attribute
+from trueact._runtime.runtimes import drive
 from trueact._wire import sql
 from trueact._wire.sql_text import Kind
 from trueact._wire.writes import unwatched, watching
@@ -19,6 +20,18 @@ _SEVERITY = ("severity_en", "diag.severity_nonlocalized")  # In asyncpg and psyc
 
 class _Statement(sql.Statement):
     context: Any = None
+
+    def __enter__(self) -> None:
+        self._changes = self._total_changes()
+        super().__enter__()
+
+    def _total_changes(self) -> object:
+        """Only SQLite has this count, which includes what triggers change."""
+        return attribute(_driver(self.connection), "total_changes")
+
+    async def run(self, *statements: str) -> Any:
+        results = map(self.connection.exec_driver_sql, statements)
+        return [flag for result in results if result.returns_rows for flag in result.one()]
 
     def address(self) -> tuple[str, str]:
         return _address(self.connection.engine.url)
@@ -56,7 +69,7 @@ class _Statement(sql.Statement):
             not self.context.executemany and "RETURNING" not in self.context.statement.upper()
         )
         count = attribute(self.context, "rowcount") if is_plain else None
-        return count if isinstance(count, int) else -1
+        return count if isinstance(count, int) and self._changes == self._total_changes() else -1
 
     def is_in_doubt(self, error: BaseException) -> bool:
         return self.connection.invalidated or any(map(super().is_in_doubt, causes(error)))
@@ -84,7 +97,10 @@ def _run(text: str | None, wrapped: Any, connection: Any, args: Any, kwargs: Any
         if statement.marker:
             with statement.marking():
                 connection.exec_driver_sql(statement.marker)
-        return wrapped(*args, **kwargs)
+        result = wrapped(*args, **kwargs)
+        if connection.dialect.name == "postgresql":
+            drive(statement.ask_postgres(statement.run))
+        return result
 
 
 def _commit(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:

@@ -195,7 +195,7 @@ class TestAmbiguous:
         assert "postcondition=" in error.__notes__[0]
 
     def test_a_check_that_is_briefly_down_is_waited_out(self, flavour):
-        answers = iter([Unknown()] * 4 + [Applied("found")])
+        answers = iter([False, *[Unknown()] * 3, Applied("found")])
         charge = Bank("lost_reply").tool(flavour, postcondition=lambda: next(answers), settle=30)
         assert charge("a") == "found"
 

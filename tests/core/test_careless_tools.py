@@ -8,8 +8,9 @@ import tempfile
 import pytest
 
 import trueact
-from tests.support.bank import Bank, Declined, stored
+from tests.support.bank import Bank, Declined, ServiceError, stored
 from trueact import Applied, InDoubt, Key, NotApplied, calls, verified
+from trueact._wire.writes import Fate, Write, watching
 
 pytestmark = pytest.mark.usefixtures("trueact_sandbox", "run")
 
@@ -100,14 +101,64 @@ class TestAPostconditionThatHeldBefore:
                 refund("A")
         assert [each.state for each in calls.verify()] == ["in_doubt"]
 
-    def test_is_assumed_to_for_a_call_made_again_if_it_cannot_be_read(self, flavour):
-        bank, reads = Bank("ok", "lost_request"), iter([False, True, trueact.Unknown()])
-        key = trueact.Key(scope="call")
-        charge = bank.tool(flavour, postcondition=lambda: next(reads, True), key=key)
-        charge("A")
+    def failing_first(self, check, *failures):
+        left = list(failures)
+
+        def read(order):
+            if not left:
+                return check(order)
+            if isinstance(failure := left.pop(0), Exception):
+                raise failure
+            return failure
+
+        return read
+
+    @pytest.mark.parametrize(
+        "failures",
+        [[TimeoutError()], [TimeoutError()] * 2, [KeyError("data")], [trueact.Unknown()], ["yes"]],
+    )
+    def test_does_not_vouch_if_the_first_read_fails(self, flavour, failures):
+        bank = Bank("lost_request")
+        check = self.failing_first(bank.exists, *failures)
         with pytest.raises(InDoubt, match="already held"):
-            charge("A")
+            self.refund(flavour, bank, postcondition=check)("A")
+        assert [each.state for each in calls.verify()] == ["in_doubt"]
         assert len(bank.charges) == 1
+
+    @pytest.mark.parametrize(
+        "failure", [TimeoutError(), ServiceError(404), KeyError("A"), IndexError()]
+    )
+    def test_a_blip_is_read_again_and_not_found_means_absent(self, flavour, failure):
+        bank = Bank("lost_reply")
+        with pytest.raises(trueact.ResultLost):
+            bank.tool(flavour, postcondition=self.failing_first(bank.exists, failure))("A")
+        assert len(bank.charges) == 1
+
+    @pytest.mark.parametrize("fault", ["ok", "lost_reply"])
+    def test_one_that_goes_by_the_key_needs_no_first_read(self, flavour, fault):
+        bank = Bank(fault)
+        check = self.failing_first(bank.find, trueact.Unknown())
+        assert self.refund(flavour, bank, postcondition=check)("A") == "receipt-2"
+        assert (len(bank.charges), stored("unverified")) == (2, [])
+
+    def test_does_not_confirm_a_request_whose_lost_reply_the_tool_ignored(self):
+        @verified(postcondition=lambda: True)
+        def refund():
+            for host, fate in ("audit", Fate.LANDED), ("bank", Fate.UNKNOWN):
+                watching().end(watching().begin(Write("POST", host)), fate)
+            return "refunded"
+
+        assert refund() == "refunded"
+        assert [each.state for each in calls.verify()] == ["unverified"]
+
+    def test_a_business_key_still_notices_that_its_effect_is_gone(self, flavour):
+        bank = Bank()
+        check = self.failing_first(bank.exists, trueact.Unknown())
+        charge = bank.tool(flavour, postcondition=check, key="order")
+        charge("A")
+        bank.refund("A")
+        with pytest.raises(trueact.Repeated, match="no longer there"):
+            charge("A")
 
     def test_leaves_a_healthy_call_alone(self, flavour, run):
         assert self.refund(flavour, Bank())("A") == "receipt-2"

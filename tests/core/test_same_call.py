@@ -605,7 +605,7 @@ class TestBusinessKey:
         titles, up = [], threading.Event()
 
         def is_open(title):
-            return title in titles if up.is_set() else Unknown()
+            return title in titles if up.is_set() or not titles else Unknown()
 
         @flavour.verified(key=Key("incident", ignore="title"), postcondition=is_open, settle=0)
         def open_issue(incident, title) -> None:

@@ -61,11 +61,17 @@ async def run(call: "ToolCall", is_repair: bool = False) -> Attempt:
 
 
 async def consult(
-    call: "ToolCall", callback: Callback, values: dict[str, Any], in_frame: bool = False
+    call: "ToolCall",
+    callback: Callback,
+    values: dict[str, Any],
+    in_frame: bool = False,
+    key: str | None = None,
 ) -> Any:
-    """Run a callback that only reads. In a frame, it can use `current()`."""
+    """Run a callback that only reads. In a frame, it can use `current()`, which shows `key`."""
     function = call.arguments.bind(callback, values)
     frame = Frame(call, is_check=True) if in_frame else None
+    if frame is not None and key is not None:
+        frame.key = key
     timeout = call.tool.timeout if call.is_enforced else None
     if timeout is None:
         answer = await _run_in(frame, call, function, callback.is_async, False)

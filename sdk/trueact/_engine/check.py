@@ -10,7 +10,9 @@ from trueact._core.verdicts import Applied, Conflict, Partial, Pending, Unknown
 from trueact._engine import answers, attempt, decide, lag
 from trueact._engine.claim import Stopped
 from trueact._engine.decide import Look, Situation
+from trueact._engine.identity import provider_key
 from trueact._engine.outcomes import Answer, Outcome, Reading, Seen, Value, Why
+from trueact._failures.fields import status
 from trueact._ledger.record import Ending, Record, State
 from trueact._values.codec import decode
 
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 _PATIENCE_WITHOUT_SETTLE = 5.0
 _UNREADABLE_READS = 3
+_BASELINE_READS = 2
+_NOT_THERE = (Seen.ABSENT, Seen.NONE)
 _VERDICTS = {Partial: Seen.PARTIAL, Conflict: Seen.CONFLICT, Unknown: Seen.UNKNOWN}
 _PLAIN = (list, tuple, dict, set, str, int)
 _NOT_ASKED = Reading(Seen.UNKNOWN, why=Why.NO_POSTCONDITION)
@@ -38,7 +42,9 @@ async def again(call: "ToolCall", found: Record) -> Situation:
     if found.state is State.UNDOING:
         raise Stopped(Outcome(Answer.IN_DOUBT, found, Why.BEING_UNDONE))
     await call.claim.take_over(found)
-    return Situation.RETURNED if found.state is State.UNVERIFIED else Situation.AMBIGUOUS
+    if found.state is not State.UNVERIFIED:
+        return Situation.AMBIGUOUS
+    return Situation.UNCONFIRMED if found.landed else Situation.RETURNED
 
 
 async def unattended(call: "ToolCall", found: Record) -> Situation:
@@ -151,27 +157,33 @@ async def once(call: "ToolCall") -> Reading:
         return Reading(Seen.UNKNOWN, why=Why.OLDER_EFFECT)
     if is_pending and claim.record.ending is Ending.RETURNED:
         return reading
-    if reading.seen is Seen.HOLDS and claim.record.held_before and not _has_proof(call):
+    if reading.seen is Seen.HOLDS and claim.record.held_before and not await _has_proof(call):
         return Reading(Seen.UNKNOWN, why=Why.HELD_BEFORE)
     return reading
 
 
 async def before_sending(call: "ToolCall") -> None:
-    """Note whether the postcondition holds already, since it then says nothing of this call."""
+    """Note whether the postcondition may hold already, since it then says nothing of this call."""
     claim = call.claim
     await claim.save()  # So that only the caller that will send asks.
-    reading = await _run_postcondition(call, is_early=True)
-    if reading.seen is not Seen.UNKNOWN:
-        claim.record.held_before = reading.seen is Seen.HOLDS
-    elif claim.identity.occurrence and not (claim.was_refuted or claim.record.attempts):
-        claim.record.held_before = True  # The same call's earlier effect may still show.
+    seen = await _baseline(call)
+    claim.record.held_before = seen is Seen.HOLDS or (
+        seen is Seen.UNKNOWN and not claim.was_refuted
+    )
 
 
-def _has_proof(call: "ToolCall") -> bool:
-    """Whether a postcondition that held before is now about this call after all."""
+async def _has_proof(call: "ToolCall") -> bool:
+    """Whether a postcondition that may have held before is now about this call after all."""
     postcondition, record = call.tool.postcondition, call.claim.record
     has_result = (call.claim.result or record.result) is not None
-    return record.partial or (has_result and bool(postcondition and postcondition.wants_result))
+    if record.partial or (has_result and postcondition and postcondition.wants_result):
+        return True
+    if record.ending is Ending.RETURNED and not record.landed:
+        return False  # The tool's word will do.
+    # One that finds the key through a helper is false for a key that was never sent.
+    is_absent = await _baseline(call, provider_key(record.id, "never sent", 0)) in _NOT_THERE
+    record.held_before = not (is_absent and (await _run_postcondition(call)).seen is Seen.HOLDS)
+    return not record.held_before
 
 
 def pauses(settle: float | None) -> Iterator[float]:
@@ -181,36 +193,67 @@ def pauses(settle: float | None) -> Iterator[float]:
         pause = min(2 * pause, longest)
 
 
-async def _run_postcondition(call: "ToolCall", is_early: bool = False) -> Reading:
-    postcondition, record, result = call.tool.postcondition, call.claim.record, call.claim.result
-    assert postcondition is not None
+async def _baseline(call: "ToolCall", key: str | None = None) -> Seen:
+    """A read with nothing sent. It may well count on something that the tool has yet to make."""
+    for _ in range(_BASELINE_READS):
+        try:
+            reading = _as_reading(call, await _consult(call, key))
+            return reading.seen if reading else Seen.UNKNOWN
+        except Exception as error:
+            if _failures.is_interruption(error):
+                raise
+            if _is_not_found(call, cause := attempt.unwrapped(error)):
+                return Seen.ABSENT
+            if not _failures.is_ambiguous(cause, call.outside_error):
+                break
+    return Seen.UNKNOWN
+
+
+def _is_not_found(call: "ToolCall", error: BaseException) -> bool:
+    if isinstance(error, KeyError):  # Any other key may be missing from an error's body.
+        named = [each for each in call.arguments.values.values() if type(each) in (str, int)]
+        return any(type(key) in (str, int) and key in named for key in error.args)
+    return isinstance(error, IndexError | FileNotFoundError) or status(error) == 404
+
+
+async def _run_postcondition(call: "ToolCall") -> Reading:
     try:
-        values = call.arguments.snapshot(record.arguments)
-        if postcondition.wants_result and result is not None:
-            values["result"] = result.value
-        elif postcondition.wants_result and record.result is not None:
-            values["result"] = decode(record.result, call.tool.annotations.get("return"))
-        verdict = await attempt.consult(call, postcondition, values, in_frame=True)
+        verdict = await _consult(call)
     except Exception as error:
         if _failures.is_interruption(error):
             raise
         problem = f"raised {_failures.label(attempt.unwrapped(error))}"
         where = _failures.place(attempt.unwrapped(error))
     else:
-        if isinstance(verdict, bool):
-            return Reading(Seen.HOLDS if verdict else Seen.ABSENT)
-        if isinstance(verdict, Applied):
-            # The tool's own reply outranks this one, which then need not be encoded.
-            stored = None if result else call.arguments.storable(verdict.result)
-            return Reading(Seen.HOLDS, "", Value(verdict.result, stored))
-        if isinstance(verdict, Pending):
-            return Reading(Seen.HOLDS, pending=answers.quotable(call, str(verdict.detail)))
-        if isinstance(verdict, Partial | Conflict | Unknown):
-            return Reading(_VERDICTS[type(verdict)], str(verdict.detail)[:MAX_SHORT_TEXT])
-        if verdict is None or (type(verdict) in _PLAIN and not verdict):
-            return Reading(Seen.NONE)
+        if (reading := _as_reading(call, verdict)) is not None:
+            return reading
         problem, where = f"returned {type(verdict).__name__}, which is not a verdict", ""
-    if not is_early:  # It may well count on something that the tool has yet to make.
-        fields = {"callback": "postcondition", "problem": problem, "where": where or None}
-        call.log("error", "trueact.callback_failed", **fields)
+    fields = {"callback": "postcondition", "problem": problem, "where": where or None}
+    call.log("error", "trueact.callback_failed", **fields)
     return Reading(Seen.UNKNOWN, f"the check {problem}")
+
+
+async def _consult(call: "ToolCall", key: str | None = None) -> object:
+    postcondition, record, result = call.tool.postcondition, call.claim.record, call.claim.result
+    assert postcondition is not None
+    values = call.arguments.snapshot(record.arguments)
+    if postcondition.wants_result and result is not None:
+        values["result"] = result.value
+    elif postcondition.wants_result and record.result is not None:
+        values["result"] = decode(record.result, call.tool.annotations.get("return"))
+    return await attempt.consult(call, postcondition, values, in_frame=True, key=key)
+
+
+def _as_reading(call: "ToolCall", verdict: object) -> Reading | None:
+    if isinstance(verdict, bool):
+        return Reading(Seen.HOLDS if verdict else Seen.ABSENT)
+    if isinstance(verdict, Applied):
+        # The tool's own reply outranks this one, which then need not be encoded.
+        stored = None if call.claim.result else call.arguments.storable(verdict.result)
+        return Reading(Seen.HOLDS, "", Value(verdict.result, stored))
+    if isinstance(verdict, Pending):
+        return Reading(Seen.HOLDS, pending=answers.quotable(call, str(verdict.detail)))
+    if isinstance(verdict, Partial | Conflict | Unknown):
+        return Reading(_VERDICTS[type(verdict)], str(verdict.detail)[:MAX_SHORT_TEXT])
+    is_nothing = verdict is None or (type(verdict) in _PLAIN and not verdict)
+    return Reading(Seen.NONE) if is_nothing else None

@@ -54,7 +54,11 @@ async def of_repeat(
     if not found.caller_told or is_frameworks_replay(identity, found):
         return Wish.SAME
     if tool.is_business:
-        if has_waited or not found.checked or is_met_in_order(identity, found):
+        if (
+            has_waited
+            or not (found.checked or found.held_before)
+            or is_met_in_order(identity, found)
+        ):
             return Wish.SAME
         return Repeat.GONE if (await check.now(call)).seen is Seen.ABSENT else Wish.SAME
     if identity.order is None:

@@ -115,7 +115,7 @@ def write_of(
         write = _write_of(writes, method, host, url, headers, content)
     if write is None:
         writes.note_read((method, host, url))
-    elif writes.compares_content and (content or not body):  # Not a stream.
+    elif content or not body:  # Not a stream.
         write.content = hash((url, content))
     return write
 

@@ -1,5 +1,6 @@
 """The writes of the attempt that is running here."""
 
+import re
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +11,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from trueact._failures.witness import running
+from trueact._wire.loops import Place, Visit, Way, way_between
 
 
 class Callers(dict[object, bool | None]):
@@ -22,12 +24,9 @@ class Callers(dict[object, bool | None]):
     def __missing__(self, module: object) -> bool | None:
         return self.setdefault(module, f"{module}.".startswith(self.prefixes))
 
-    def are_calling(self, skipped: int = 0) -> bool:
-        """Whether their code stands between the tool's attempt and here.
-
-        Each frame that is looked at must be made first, so a watcher has its own `skipped`.
-        """
-        frame: FrameType | None = sys._getframe(1 + skipped)
+    def are_calling(self) -> bool:
+        """Whether their code stands between the tool's attempt and here."""
+        frame: FrameType | None = sys._getframe(1)
         while frame is not None and (found := self[frame.f_globals.get("__name__")]) is False:
             frame = frame.f_back
         return frame is not None and found is True
@@ -46,6 +45,13 @@ BYSTANDERS = Callers(
     *("botocore.credentials", "redis.lock", "redis.asyncio.lock"),
     *("django.core.cache", "diskcache.core", "requests_cache.backends"),
 )
+# These only pass a write on. None is a bystander, or sends again what has landed.
+_CARRIERS = Callers(
+    *("trueact._wire", "trueact._runtime", "trueact.services", "smtplib"),
+    *("http", "urllib", "urllib3", "requests", "httpx", "httpx2", "aiohttp"),
+)
+_NOWHERE = Visit(None), 0
+POLL = re.compile(r"(?i)(?:status|poll|progress|results?|heartbeat|keep.?alive|typing|\bping)/?$")
 
 
 class Fate(StrEnum):
@@ -79,7 +85,9 @@ class Write(_Request):
     fate: Fate | None = None  # None while it is under way.
     may_be_expected: bool = False  # "Not found" or "exists already", which tools often handle.
     retry_after: float | None = None
-    content: int | None = None  # A hash of its body, if the attempt `compares_content`.
+    content: int | None = None  # A hash of what it says, if its watcher can tell.
+    place: Place = _NOWHERE  # In the tool's code.
+    may_be_a_repeat = False  # Of one that landed, by the tool's own retry.
     # For a fate that is known only later: sets it, or leaves it. Asked whenever the fate matters.
     look_again: Callable[["Write"], None] | None = None
     # From chaos: the watcher does not send it, and loses the request or answers with this status.
@@ -113,9 +121,11 @@ class Writes:
     is_open = True
     has_other_effects = False  # A process, a file or a socket that nothing watches.
     sabotage: Sabotage | None = None
-    compares_content = False
+    was_repeat_held = False
     round_aiohttp: Callable[..., Any] | None = None  # How a ready policy marks its requests.
     _has_repeated_a_read = False
+    _plain_loop: Place | None = None  # It has been found to send again on purpose.
+    _indexed = 0  # How many of `all` are in `_latest`.
 
     def __init__(self, reads: Sequence[str], holds_back: bool) -> None:
         self.all: list[Write] = []
@@ -123,6 +133,7 @@ class Writes:
         self.threads: set[int] = set()  # Those that the attempt has started, while they run.
         self._reads, self.holds_back = reads, holds_back
         self._doubtful: dict[Hashable, dict[Write, None]] = {}
+        self._latest: dict[Hashable, Write] = {}  # By target, and by target and content.
 
     def counts(self, write: Write) -> bool:
         """Whether it is the tool's own, and was not declared a read."""
@@ -133,10 +144,20 @@ class Writes:
 
         An HTTP write must get its fate from `end`, so that thousands under way cost nothing here.
         """
-        if (self._reads and self._is_declared(write)) or BYSTANDERS.are_calling(2):
+        if self._reads and self._is_declared(write):
             return None
+        frame: Any = sys._getframe(2)
+        while _CARRIERS[frame.f_globals.get("__name__")] and (caller := frame.f_back):
+            frame = caller
+        visit = frame.f_trace
+        place = (visit, frame.f_lasti) if type(visit) is Visit else self._place_of(frame)
+        if place is None:
+            return None
+        write.place = place
         if self._doubtful:
             self.hold_back(write)
+        if place != self._plain_loop and self.all and self.holds_back:
+            self._hold_back_a_repeat(write, frame)
         self.all.append(write)
         if not is_http:
             self._suspect(write)
@@ -149,8 +170,7 @@ class Writes:
         if self.holds_back and self._doubtful and write.target in self._doubtful:
             for earlier in self._in_doubt(write.target):
                 if earlier.fate is Fate.UNKNOWN and not write.repeats(earlier):
-                    kind = HeldBackInThread if threading.get_ident() in self.threads else HeldBack
-                    raise kind(f"{write.method} to {write.host} may have landed already.")
+                    raise self._held_back(write, "may have landed")
 
     def end(self, write: Write, fate: Fate) -> bool:
         """Whether chaos wants the reply lost. If so, the watcher raises its client's own error."""
@@ -191,6 +211,56 @@ class Writes:
                 retry = landed.get((write.target, write.key))
                 write.fate = Fate.LANDED if retry and retry.repeats(write) else Fate.UNKNOWN
         return writes
+
+    def _place_of(self, frame: FrameType | None) -> Place | None:
+        """`None` if a bystander is calling. None is above a frame that has a visit."""
+        place, unvisited = None, []
+        while frame is not None:
+            module = frame.f_globals.get("__name__")
+            if BYSTANDERS[module]:
+                return None
+            if BYSTANDERS[module] is None:
+                break
+            if type(visit := self.notes.get(frame, frame.f_trace)) is Visit:
+                place = visit, frame.f_lasti
+                break
+            if not _CARRIERS[module]:
+                unvisited.append(frame)
+            frame = frame.f_back
+        for frame in reversed(unvisited):
+            place = Visit(place), frame.f_lasti
+            if frame.f_trace is None:
+                frame.f_trace = place[0]
+            else:  # A debugger has taken it.
+                self.notes[frame] = place[0]
+        return place or _NOWHERE
+
+    def _hold_back_a_repeat(self, write: Write, frame: FrameType) -> None:
+        """Raise if the tool's own retry would send again what has landed."""
+        for each in (new := self.all[self._indexed :]):
+            self._latest[each.target] = self._latest[each.target, each.content] = each
+        self._indexed += len(new)
+        same = self._latest.get((write.target, write.content)) if write.content else None
+        earlier = same or self._latest.get(write.target)
+        if earlier is None or write.repeats(earlier):
+            return
+        way = way_between(earlier.place, write.place, frame, self.notes)
+        if way is Way.PLAIN and earlier.place == write.place:
+            self._plain_loop = write.place
+        if way in (Way.PLAIN, Way.COUNTED):
+            return
+        if earlier.look_again is not None:
+            earlier.look_again(earlier)
+        if earlier.fate is not Fate.LANDED:
+            return
+        if same and way is not Way.EITHER and not POLL.search(write.path):
+            self.was_repeat_held = True
+            raise self._held_back(write, "has landed")
+        write.may_be_a_repeat = same is not None or way is Way.CAUGHT
+
+    def _held_back(self, write: Write, fate: str) -> HeldBack:
+        kind = HeldBackInThread if threading.get_ident() in self.threads else HeldBack
+        return kind(f"{write.method} to {write.host} {fate} already.")
 
     def _is_declared(self, write: Write) -> bool:
         request = f"{write.method} {write.host}{write.path}"

@@ -107,7 +107,7 @@ class TestAPostconditionThatHeldBefore:
         def read(order):
             if not left:
                 return check(order)
-            if isinstance(failure := left.pop(0), Exception):
+            if isinstance(failure := left.pop(0), BaseException):
                 raise failure
             return failure
 
@@ -140,6 +140,14 @@ class TestAPostconditionThatHeldBefore:
         check = self.failing_first(bank.find, trueact.Unknown())
         assert self.refund(flavour, bank, postcondition=check)("A") == "receipt-2"
         assert (len(bank.charges), stored("unverified")) == (2, [])
+
+    def test_one_that_goes_by_the_key_settles_a_call_that_was_cut_off(self):
+        bank = Bank()
+        check = self.failing_first(bank.find, trueact.Unknown(), KeyboardInterrupt())
+        charge = verified(postcondition=check)(bank.charge)
+        with pytest.raises(KeyboardInterrupt):
+            charge("A")
+        assert (charge("A"), len(bank.charges)) == ("receipt-1", 1)
 
     def test_does_not_confirm_a_request_whose_lost_reply_the_tool_ignored(self):
         @verified(postcondition=lambda: True)

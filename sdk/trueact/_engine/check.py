@@ -178,7 +178,7 @@ async def _has_proof(call: "ToolCall") -> bool:
     has_result = (call.claim.result or record.result) is not None
     if record.partial or (has_result and postcondition and postcondition.wants_result):
         return True
-    if record.ending is Ending.RETURNED and not record.landed:
+    if call.claim.has_sent and record.ending is Ending.RETURNED and not record.landed:
         return False  # The tool's word will do.
     # One that finds the key through a helper is false for a key that was never sent.
     is_absent = await _baseline(call, provider_key(record.id, "never sent", 0)) in _NOT_THERE

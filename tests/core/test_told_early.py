@@ -42,3 +42,21 @@ def test_it_is_owed_if_the_attempt_rolls_its_effect_back(error):
     release.set()
     eventually(lambda: not stored("running"))
     assert len(stored("owed")) == 1
+
+
+def test_a_run_that_is_entered_again_matches_the_calls_after_it_in_order():
+    bank, release = Bank(), threading.Event()
+    key, retry = trueact.Key(scope="call"), Retry(timeout=0.2)
+
+    @trueact.verified(postcondition=bank.find, settle=0, key=key, retry=retry)
+    def charge(order):
+        receipt = bank.charge(order)
+        return (receipt != "receipt-1" or release.wait(30)) and receipt
+
+    receipts = []
+    for count in 1, 2, 2:
+        with trueact.run("job", "chat"):
+            receipts = [charge("a") for _ in range(count)]
+    release.set()
+    eventually(lambda: not stored("running"))
+    assert (receipts, len(bank.charges)) == (["receipt-1", "receipt-2"], 2)

@@ -82,7 +82,9 @@ async def of_repeat(
         return await _unless_confirmed(call, Repeat.OTHER_SCOPE)
     if seen is Seen.HOLDS or between is Between.PERHAPS:
         _note_loop(identity, found)
-        if seen is Seen.HOLDS:  # A later pass must find this answer, though the effect be gone.
+        # A later pass must find this answer, though the effect be gone. Under scope="call" it
+        # will, by its order, and the next occurrence is another call's.
+        if seen is Seen.HOLDS and tool.scope != "call":
             await _begin_next(call)
             await call.claim.adopt(found)
         return Wish.SAME

@@ -79,6 +79,8 @@ async def meet(call: "ToolCall", seen: Reply | None) -> Situation | Outcome:
         elif _is_told_before_its_end(call, found, reply.now):
             state = State.APPLIED if found.checked else State.UNVERIFIED
             claim.record = told = replace(found, state=state, caller_told=True)
+            if identity.order is not None:
+                identity.order.join(found.passes)
             wish = await intent.of_repeat(call, told.copy(), reply.quiet_since, False)
             if isinstance(wish, Repeat):
                 return intent.repeated(told, wish)

@@ -16,12 +16,13 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from trueact import _failures
 from trueact._agents.dispatch import dispatch_async
 from trueact._agents.options import Options, in_force
+from trueact._agents.unprotected import note_doubt
 from trueact._core.errors import Repeated, TrueactError
 from trueact._core.policy import Policy
 from trueact._engine.context import Frame, active_run, dispatching, open_frame
 from trueact._engine.identity import provider_key
 from trueact._engine.requests import Request, Response
-from trueact._failures.results import is_mcp_error
+from trueact._failures.results import is_mcp_error, tells_of_a_lost_reply
 from trueact._values.deeds import deed
 from trueact._values.digest import digest
 from trueact._wire.writes import Fate, Write, unwatched, watching
@@ -60,7 +61,10 @@ async def send(
                 last = await _unless_in_doubt(name, call)
             if _results.asks_for_input(last):
                 raise InputNeeded(last)
-            if _results.effect_of(last) in DOUBTS:
+            is_doubted = _results.effect_of(last) in DOUBTS
+            if outer and not open_frame() and (is_doubted or _may_have_run(last)):
+                note_doubt()  # Its framework will make a plain error of this, or mere text.
+            if is_doubted:
                 raise ServerInDoubt(f"The server says that {name} may have taken effect.")
         if _results.is_repeated(last):  # The server did nothing, so it must not be stored.
             last = _results.repeated(_results.text_of(last), is_error=True)
@@ -102,6 +106,10 @@ async def send(
     if response.error is not None and (outer or _sending_frame()):
         raise TrueactError(response.error)
     return _answer(response, last)
+
+
+def _may_have_run(result: Any) -> bool:
+    return is_mcp_error(result) and tells_of_a_lost_reply(result)
 
 
 def _repeated(response: Response, last: Any) -> str | None:

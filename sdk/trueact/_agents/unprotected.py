@@ -21,6 +21,13 @@ _STATES = {
     Ending.AMBIGUOUS: State.IN_DOUBT,
     Ending.SLIP: State.IN_DOUBT,
 }
+_DOUBT = Call(tool="", outcome="reported", effect="unknown")
+
+
+def note_doubt() -> None:
+    """The tool that is running may have had an effect, whatever it goes on to return."""
+    if (dispatch := dispatching.get()) is not None:
+        dispatch.calls.append(_DOUBT)
 
 
 class Unprotected(ToolCall):
@@ -37,10 +44,11 @@ class Unprotected(ToolCall):
         attempt = await attempts.run(self)
         for interceptor in self.interceptors:
             await interceptor.outcome(self.outcome(Answer.AS_ATTEMPTED))
-        state = _STATES.get(attempt.ending, State.FAILED)
+        is_doubted = (dispatch := dispatching.get()) is not None and _DOUBT in dispatch.calls
+        state = State.IN_DOUBT if is_doubted else _STATES.get(attempt.ending, State.FAILED)
         if attempt.is_pause:
             entry = self.entry(None, state, None)
-        elif attempt.ending is Ending.RETURNED:
+        elif state is State.APPLIED:
             entry = self.entry("success", state, None)
         else:
             entry = self.entry("reported", state, attempt.error)

@@ -102,3 +102,28 @@ def test_an_agent_tells_two_servers_of_one_name_apart(ask, http):
     for stage in ("staging", "production", "staging"):
         ask(f"{http.url}?stage={stage}", ["charge"], order)
     assert len(http.charges(order)) == 2
+
+
+def ask_through_a_tool_that_keeps_only_the_words(url, tools, order):
+    from mcp import Client
+
+    from tests.integrations.adk.adapter import RealAgent
+
+    async def relay(order: str) -> str:
+        async with Client(url) as client:
+            return (await client.call_tool(tools[0], {"order": order})).content[0].text
+
+    relay.__name__ = tools[0]
+    RealAgent([relay]).ask("Charge it.", [[Use(tools[0], {"order": order})], "Done."])
+
+
+@pytest.mark.parametrize("tool", ["safe_time_out", "charge_and_time_out", "decline"])
+@pytest.mark.parametrize(
+    "ask", [ask_adk, ask_openai_agents, ask_through_a_tool_that_keeps_only_the_words]
+)
+def test_with_no_policy_the_user_is_told_of_a_servers_doubt(ask, http, instrumented, tool):
+    order = http.order()
+    with trueact.run() as run:
+        ask(http.url, [tool], order)
+    (line,) = run.notice().splitlines()
+    assert ("may or may not" if http.charges(order) else "did not go through") in line

@@ -5,13 +5,15 @@ import functools
 import socket
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from trueact._core.patches import Patch
 from trueact._failures.witness import running
 from trueact._wire import http
-from trueact._wire.writes import Fate, Write, Writes, watching
+from trueact._wire.writes import Fate, Write, Writes, unwatched, watching
 
+_HEADERS = tuple(map(sys.modules["multidict"].istr, http.HEADERS))  # These keep their lower case.
 # A stream's other ways of reading go through these.
 _READS = ("read", "readany", "readchunk", "readuntil", "readexactly")
 
@@ -31,28 +33,29 @@ async def _connect_watched(
     request = args[0] if args else kwargs["req"]
     url, body = request.url, request.body
     host = getattr(url, "host_port_subcomponent", None) or url.raw_authority
+    headers = {} if request.headers.keys().isdisjoint(_HEADERS) else request.headers
     body = getattr(body, "_value", body)
-    write = http.write_of(writes, request.method, host, url.raw_path_qs, request.headers, body)
-    write = write and writes.begin(write, True)
-    token = running.set(None)  # As `unwatched` does, but its three calls would show in the cost.
+    write = http.write_of(writes, request.method, host, url.raw_path_qs, headers, body)
+    if write is not None:
+        write.entry = 4, "aiohttp.client"
+    if write is None or writes.begin(write, True) is None:
+        return await wrapped(*args, **kwargs)
     try:
-        if write is not None and (write.is_dropped or write.answer):
+        if write.is_dropped or write.answer:
             connection = await _stand_in(connector, request, write)
         else:
             connection = await wrapped(*args, **kwargs)
     except BaseException:
-        if write is not None:
-            write.fate = Fate.UNSENT
+        write.fate = Fate.UNSENT
         raise
-    finally:
-        try:  # noqa: SIM105
-            running.reset(token)
-        except ValueError:  # A dropped coroutine is closed in another context.
-            pass
-    if write is not None:
-        writes.notes[connection] = write
-        write.look_again = functools.partial(_if_given_up, connection)
+    writes.notes[connection] = write
+    write.look_again = MethodType(_if_given_up, connection)  # Far cheaper than a `partial`.
     return connection
+
+
+async def _open(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
+    with unwatched():  # Its socket, and the threads that look names up, are not the tool's work.
+        return await wrapped(*args, **kwargs)
 
 
 def _if_given_up(connection: Any, write: Write) -> None:
@@ -62,8 +65,8 @@ def _if_given_up(connection: Any, write: Write) -> None:
 
 
 def _start(wrapped: Any, response: Any, args: Any, kwargs: Any) -> Any:
-    writes, connection = watching(), args[0] if args else kwargs.get("connection")
-    if writes is None or not isinstance(write := writes.notes.pop(connection, None), Write):
+    writes, connection = running.get(), args[0] if args else kwargs.get("connection")
+    if writes is None or (write := writes.notes.pop(connection, None)) is None:
         return wrapped(*args, **kwargs)
     write.look_again = None
     return _start_watched(writes, write, response, wrapped, args, kwargs)
@@ -80,11 +83,12 @@ async def _start_watched(
         writes.end(write, Fate.UNKNOWN)
         raise
     content, body = response.content, None
-    if http.needs_body(write, response.status):
-        start = b"".join(getattr(content, "_buffer", ()))  # For a tool that never reads it.
-        body = functools.partial(_body, response, start)
-    if http.answered(writes, write, response.status, response.headers, body):
-        raise _timeout()
+    if not http.simply_landed(writes, write, response.status):
+        if http.needs_body(write, response.status):
+            start = b"".join(getattr(content, "_buffer", ()))  # For a tool that never reads it.
+            body = functools.partial(_body, response, start)
+        if http.answered(writes, write, response.status, response.headers, body):
+            raise _timeout()
     if not content.is_eof():
         _follow(writes, write, content)
     return started
@@ -146,4 +150,6 @@ async def _stand_in(connector: Any, request: Any, write: Write) -> Any:
 PATCHES = [
     Patch.of_client("aiohttp", "BaseConnector.connect", _connect),
     Patch.of_client("aiohttp", "ClientResponse.start", _start),
+    Patch.of_client("aiohttp", "TCPConnector._create_connection", _open),
+    Patch.of_client("aiohttp", "UnixConnector._create_connection", _open),
 ]

@@ -29,7 +29,6 @@ HEADERS = (
     *("mcp-protocol-version", "anthropic-version", "x-amz-target", "x-http-method-override"),
 )
 _KEY_SIGNS = ("Token", "dempotency", "Deduplication")
-_SIGNS = (*_KEY_SIGNS, '"jsonrpc"', '"query"', "Action=")  # All that a body is searched for.
 _KEY_FIELD = re.compile(
     r"\b(?:Client(?:Request)?Token|clientToken|MessageDeduplicationId|[iI]dempotency_?(?:[kK]ey|Token))"
     r'(?:=|": ?")([^&"]+)'
@@ -87,6 +86,7 @@ _SLACK = re.compile(
     r"(?:/api)?/[a-z][a-zA-Z]*(?:\.\w+)*\.(?!(?:json|xml|php|aspx?|jsp|cgi|do|html?)$)\w+"
 )
 _NO_KEY = re.compile(r"(?i)\b(?:missing|required)")  # It asks for a key, so it has seen none.
+_LANDED = Fate.LANDED  # An enum is slow to ask.
 _START = 4096  # As much of a request's body as is searched.
 _LONGEST_QUERY = 200_000
 LONGEST_REFUSAL = 65_536
@@ -100,29 +100,33 @@ def is_read_operation(name: str) -> bool:
 def write_of(
     writes: Writes, method: str, host: str, url: str, headers: Headers, body: object
 ) -> Write | None:
-    """`None` for a read. `body` counts only as text or bytes: a stream is never touched."""
+    """`None` for a read. `body` counts only as text or bytes: a stream is never touched.
+
+    It is quicker if `headers` is left empty when it has none of `HEADERS`.
+    """
     content = body if type(body) is bytes else _as_bytes(body)
     start, path = content[:_START].decode("latin-1"), url.partition("?")[0]
-    is_plain = (  # Most writes show no sign of anything that `_write_of` looks for.
+    write: Write | None
+    if (  # Most writes show no sign of anything that `_write_of` looks for.
         method == "POST"
         and len(content) <= _START
+        and not (headers or '"jsonrpc"' in start or '"query"' in start or "Action=" in start)
+        and not ("Token" in start or "dempotency" in start or "Deduplication" in start)
         and _is_plain(host, path)
-        and headers.keys().isdisjoint(HEADERS)
-        and not any(map(start.__contains__, _SIGNS))
-    )
-    write = Write(method, host, path) if is_plain else None
-    if write is None and method not in _SAFE:
-        write = _write_of(writes, method, host, url, headers, content)
-    if write is None:
+    ):
+        write = Write(method, host, path)
+    elif method in _SAFE or not (write := _write_of(writes, method, host, url, headers, content)):
         writes.note_read((method, host, url))
-    elif content or not body:  # Not a stream.
+        return None
+    if content or not body:  # Not a stream.
         write.content = hash((url, content))
     return write
 
 
 @functools.lru_cache(256)
 def _is_plain(host: str, path: str) -> bool:
-    return "@" not in host and path.startswith("/") and _mark_of_a_read(path) is None
+    is_special = _mark_of_a_read(path) or _may_refuse_in_body(path)
+    return "@" not in host and path.startswith("/") and not is_special
 
 
 def _write_of(
@@ -154,7 +158,9 @@ def _write_of(
     # A retry may sign its query anew, so only a query that names what is overwritten counts.
     detail = query if is_idempotent else None
     path = f"{path}#{operation}" if operation else path
-    return Write(method, host.rpartition("@")[2], path, detail, key, is_idempotent)
+    write = Write(method, host.rpartition("@")[2], path, detail, key, is_idempotent)
+    write.may_refuse_in_body = _may_refuse_in_body(path)
+    return write
 
 
 def _is_read(path: str, query: str, operation: str, headers: Headers, content: bytes) -> bool:
@@ -182,6 +188,14 @@ def _key_in(text: str) -> str | None:
     return field[1] if field else None
 
 
+def simply_landed(writes: Writes, write: Write, status: int) -> bool:
+    """Note the answer if its status says all, as nearly always. Otherwise it is for `answered`."""
+    if status < 300 and writes.sabotage is None and not write.may_refuse_in_body:
+        write.fate = _LANDED
+        return True
+    return False
+
+
 def answered(
     writes: Writes, write: Write, status: int, headers: Headers, body: Callable[[], bytes] | None
 ) -> bool:
@@ -189,9 +203,6 @@ def answered(
 
     `body` is given if it `needs_body`, and may be asked now or later.
     """
-    if status < 300 and body is None and writes.sabotage is None:  # As nearly all are.
-        write.fate = Fate.LANDED
-        return False
     if status >= 400:
         write.retry_after = pause_in(headers)
         write.may_be_expected = status in (404, 409, 410, 412)
@@ -210,7 +221,7 @@ def cut_short(writes: Writes, write: Write) -> None:
 
 
 def needs_body(write: Write, status: int) -> bool:
-    return 400 <= status < 500 or (status == 200 and _may_refuse_in_body(write.path))
+    return 400 <= status < 500 or (status == 200 and write.may_refuse_in_body)
 
 
 def answer_on(sock: socket.socket, write: Write) -> None:

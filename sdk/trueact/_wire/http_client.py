@@ -4,13 +4,11 @@ urllib3 and httplib2 connect before they start a request, and urllib3 sends the 
 headers. So they *announce* each request from above, and `http.client` then finds it announced.
 """
 
-import functools
 import re
 import socket
 import ssl
 import sys
 import weakref
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +16,12 @@ from typing import Any
 from trueact import _failures
 from trueact._core.patches import Patch
 from trueact._failures.fields import frames
+from trueact._failures.witness import running
 from trueact._wire import http
 from trueact._wire.writes import Fate, Write, Writes, watching
 
 _HEADER = re.compile(rb"\n((?i:%b)): (.*)" % "|".join(http.HEADERS).encode())
+_IN_LOWER_CASE = re.compile(_HEADER.pattern.replace(b"?i:", b"?:"))  # Several times as quick.
 _CHUNK_SIZE = re.compile(rb"([\da-fA-F]+)[^\n]*\n")
 
 
@@ -43,7 +43,7 @@ _announced: ContextVar[_Announced | None] = ContextVar("trueact_announced", defa
 
 
 def _urlopen(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
-    if (writes := watching()) is None:
+    if (writes := running.get()) is None or not writes.is_open:
         return wrapped(*args, **kwargs)
     given = kwargs  # requests names them all.
     if args:
@@ -87,20 +87,23 @@ def _failed_to_connect(error: BaseException, outside: BaseException | None) -> b
 
 
 def _endheaders(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
-    if (writes := watching()) is None or not connection._buffer:
+    if (writes := running.get()) is None or not writes.is_open or not connection._buffer:
         return wrapped(*args, **kwargs)
     announced = _announced.get()
     if announced is None or announced.writes is not writes:
         announced = _Announced(writes, args[0] if args else kwargs.get("message_body"))
-    announced.failed()  # httplib2 retries in a loop, so an earlier write may have no answer.
-    request_line, *lines = connection._buffer
-    method, _, rest = request_line.decode("latin-1").partition(" ")
+    if announced.write is not None:
+        announced.failed()  # httplib2 retries in a loop, so an earlier write may have no answer.
+    announced.has_begun, head = True, b"\n".join(connection._buffer)
+    method, _, rest = connection._buffer[0].decode("latin-1").partition(" ")
     url, host = rest.rpartition(" ")[0], host_of(connection)
-    headers = {} if method == "GET" else _headers(lines)
+    headers = _headers(head) if method != "GET" and _IN_LOWER_CASE.search(head.lower()) else {}
     write = http.write_of(writes, method, host, url, headers, announced.body)
     writes.notes.pop(connection, None)
+    if write is not None and announced.checks_connections:
+        write.entry = 9, "requests.sessions"
     try:
-        write = announced.write = write and writes.begin(write, is_http=True)
+        write = announced.write = write and writes.begin(write, True)
         if write is not None:
             _connect(connection, write, announced)
     except BaseException:
@@ -149,8 +152,7 @@ def _is_stale(connection: Any) -> bool:
 
 
 def _getresponse(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
-    writes = watching()
-    if writes is None or not isinstance(write := writes.notes.pop(connection, None), Write):
+    if (writes := running.get()) is None or (write := writes.notes.pop(connection, None)) is None:
         return wrapped(*args, **kwargs)
     write.fate = None  # urllib3 still asks for the answer after a broken pipe.
     try:
@@ -158,12 +160,14 @@ def _getresponse(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
             connection.close()
             raise TimeoutError("The read operation timed out")
         response = wrapped(*args, **kwargs)
-        body = _Body(writes, write, response)
-        so_far = body.so_far if body.start is not None else None
+        is_simple = http.simply_landed(writes, write, response.status)
+        keeps_start = not is_simple and http.needs_body(write, response.status)
+        body = _Body(writes, write, response, keeps_start)
     except BaseException:
         writes.end(write, Fate.UNKNOWN)
         raise
-    if http.answered(writes, write, response.status, response.headers, so_far):
+    so_far = body.so_far if keeps_start else None
+    if not is_simple and http.answered(writes, write, response.status, response.headers, so_far):
         response.close()
         connection.close()
         raise TimeoutError("The read operation timed out")
@@ -173,16 +177,16 @@ def _getresponse(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
 class _Body:
     """Listens beneath a response, since clients read it in many ways. It takes nothing away."""
 
-    def __init__(self, writes: Writes, write: Write, response: Any) -> None:
+    def __init__(self, writes: Writes, write: Write, response: Any, keeps_start: bool) -> None:
         self._writes, self._write, self._is_chunked = writes, write, response.chunked
         self._has_length = response.chunked or response.length is not None
-        self.start = b"" if http.needs_body(write, response.status) else None
+        self.start = b"" if keeps_start else None
         if response.length == 0 or not hasattr(response.fp, "raw"):
             return
         if self.start is not None:
             self.start = response.fp.peek()  # The response's own `peek` eats a chunk's size.
         raw = response.fp.raw
-        raw.readinto = functools.partial(self._read_into, weakref.ref(raw))
+        self._raw, raw.readinto = weakref.ref(raw), self._read_into
 
     def so_far(self) -> bytes:
         content = rest = self.start or b""
@@ -193,8 +197,8 @@ class _Body:
                 content, rest = content + rest[size.end() : end], rest[end + 2 :]
         return http.unzipped(content)
 
-    def _read_into(self, reference: Callable[[], Any], buffer: Any) -> int | None:
-        raw = reference()
+    def _read_into(self, buffer: Any) -> int | None:
+        raw: Any = self._raw()
         try:
             count: int | None = type(raw).readinto(raw, buffer)
         except BaseException:
@@ -207,9 +211,8 @@ class _Body:
         return count
 
 
-def _headers(lines: list[bytes]) -> dict[str, str]:
-    found = _HEADER.findall(b"\n" + b"\n".join(lines))
-    return {name.decode().lower(): value.decode("latin-1") for name, value in found}
+def _headers(head: bytes) -> dict[str, str]:
+    return {name.decode().lower(): value.decode("latin-1") for name, value in _HEADER.findall(head)}
 
 
 def host_of(server: Any) -> str:

@@ -1,12 +1,14 @@
 """httpx and httpx2, at the transport: below redirects, auth flows and transports that retry."""
 
 import functools
+import operator
 import re
 import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from trueact._core.patches import Patch
+from trueact._failures.witness import running
 from trueact._wire import http
 from trueact._wire.writes import Fate, Write, Writes, unwatched, watching
 
@@ -19,89 +21,94 @@ _BEFORE_SENDING = (
 )
 _BAD_HEAD = re.compile(r"Illegal (?:header|method|target) ")  # As with an empty `Bearer` token.
 _HEADERS = frozenset(name.encode() for name in http.HEADERS)
+_NAME = operator.itemgetter(1)  # In lower case, of an entry in httpx's own list of headers.
 
 
 def _handle(package: str, wrapped: Any, transport: Any, args: Any, kwargs: Any) -> Any:
-    if (writes := watching()) is None:
+    if (writes := running.get()) is None or not writes.is_open:
         return wrapped(*args, **kwargs)
-    with _Exchange(
-        sys.modules[package], writes, args[0] if args else kwargs["request"]
-    ) as exchange:
-        response = exchange.in_its_place()
-        if response is None:
-            with unwatched():
-                response = wrapped(*args, **kwargs)
-        if exchange.is_lost(response):
+    httpx, request = sys.modules[package], args[0] if args else kwargs["request"]
+    write = _write_of(writes, request)
+    write = write and writes.begin(write, True)
+    token = running.set(None)  # As `unwatched` does, but its three calls would show in the cost.
+    try:
+        is_chaos = write is not None and (write.is_dropped or write.answer)
+        response = _in_its_place(httpx, write, request) if is_chaos else wrapped(*args, **kwargs)
+        if write is not None and _is_lost(httpx, writes, write, response):
             response.close()
-            raise exchange.timeout()
-        return response
+            raise httpx.ReadTimeout("timed out", request=request)
+    except BaseException as error:
+        _failed(httpx, writes, write, error)
+        raise
+    finally:
+        running.reset(token)
+    return response
 
 
 def _handle_async(package: str, wrapped: Any, transport: Any, args: Any, kwargs: Any) -> Any:
-    async def watched(writes: Writes, request: Any) -> Any:
-        with _Exchange(sys.modules[package], writes, request) as exchange:
-            response = exchange.in_its_place()
-            if response is None:
+    async def watched(writes: Writes, httpx: Any, request: Any) -> Any:
+        write = _write_of(writes, request)
+        write = write and writes.begin(write, True)
+        try:
+            if write is not None and (write.is_dropped or write.answer):
+                response = _in_its_place(httpx, write, request)
+            else:
                 with unwatched():
                     response = await wrapped(*args, **kwargs)
-            if exchange.is_lost(response):
+            if write is not None and _is_lost(httpx, writes, write, response):
                 await response.aclose()
-                raise exchange.timeout()
-            return response
+                raise httpx.ReadTimeout("timed out", request=request)
+        except BaseException as error:
+            _failed(httpx, writes, write, error)
+            raise
+        return response
 
     if (writes := watching()) is None:
         return wrapped(*args, **kwargs)
-    return watched(writes, args[0] if args else kwargs["request"])
+    return watched(writes, sys.modules[package], args[0] if args else kwargs["request"])
 
 
-class _Exchange:
-    def __init__(self, httpx: Any, writes: Writes, request: Any) -> None:
-        self._httpx, self._writes, self._request = httpx, writes, request
-        host, target = request.url.netloc.decode(), request.url.raw_path.decode()
-        body = getattr(request.stream, "_stream", None)  # Bytes, unless it really is a stream.
-        headers = {
-            name.decode(): value.decode("latin-1")
-            for _, name, value in getattr(request.headers, "_list", ())  # `raw` would copy them.
-            if name in _HEADERS
-        }
-        write = http.write_of(writes, request.method, host, target, headers, body)
-        self._write: Write | None = write and writes.begin(write, is_http=True)
+def _write_of(writes: Writes, request: Any) -> Write | None:
+    # The public ways to all three would copy or encode them.
+    url, listed = request.url._uri_reference, getattr(request.headers, "_list", ())
+    body = getattr(request.stream, "_stream", None)  # Bytes, unless it really is a stream.
+    headers = {}
+    if not _HEADERS.isdisjoint(map(_NAME, listed)):
+        known = (each for each in listed if _NAME(each) in _HEADERS)
+        headers = {name.decode(): value.decode("latin-1") for _, name, value in known}
+    target = (url.path or "/") if url.query is None else f"{url.path or '/'}?{url.query}"
+    if write := http.write_of(writes, request.method, url.netloc, target, headers, body):
+        write.entry = 6, "httpx._client"
+    return write
 
-    def __enter__(self) -> "_Exchange":
-        return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
-        if kind is None or self._write is None:
-            return
-        fate = Fate.UNKNOWN
-        if issubclass(kind, tuple(getattr(self._httpx, name) for name in _BEFORE_SENDING)):
-            fate = Fate.UNSENT
-        elif kind is self._httpx.LocalProtocolError and _BAD_HEAD.match(str(error)):
-            fate = Fate.REJECTED
-        self._writes.end(self._write, fate)
+def _failed(httpx: Any, writes: Writes, write: Write | None, error: BaseException) -> None:
+    fate = Fate.UNKNOWN
+    if isinstance(error, tuple(getattr(httpx, name) for name in _BEFORE_SENDING)):
+        fate = Fate.UNSENT
+    elif type(error) is httpx.LocalProtocolError and _BAD_HEAD.match(str(error)):
+        fate = Fate.REJECTED
+    if write is not None:
+        writes.end(write, fate)
 
-    def in_its_place(self) -> Any:
-        """The response that chaos gives, if it does."""
-        if self._write is not None and self._write.is_dropped:
-            raise self.timeout()
-        if self._write is None or self._write.answer is None:
-            return None
-        status, headers = self._write.answer
-        headers = {"content-type": "application/json", **headers}
-        return self._httpx.Response(status, headers=headers, content=self._write.answer_body)
 
-    def is_lost(self, response: Any) -> bool:
-        if (write := self._write) is None:
-            return False
-        start = bytearray() if http.needs_body(write, response.status_code) else None
-        if not response.is_closed:
-            response.stream = _stream_type(self._httpx)(response.stream, self._writes, write, start)
-        body = None if start is None else functools.partial(_body, response, start)
-        return http.answered(self._writes, write, response.status_code, response.headers, body)
+def _in_its_place(httpx: Any, write: Any, request: Any) -> Any:
+    """The response that chaos gives."""
+    if write.is_dropped:
+        raise httpx.ReadTimeout("timed out", request=request)
+    status, headers = write.answer
+    headers = {"content-type": "application/json", **headers}
+    return httpx.Response(status, headers=headers, content=write.answer_body)
 
-    def timeout(self) -> Exception:
-        error: Exception = self._httpx.ReadTimeout("timed out", request=self._request)
-        return error
+
+def _is_lost(httpx: Any, writes: Writes, write: Write, response: Any) -> bool:
+    status = response.status_code
+    is_simple = http.simply_landed(writes, write, status)
+    start = None if is_simple or not http.needs_body(write, status) else bytearray()
+    if not response.is_closed:
+        response.stream = _stream_type(httpx)(response.stream, writes, write, start)
+    body = None if start is None else functools.partial(_body, response, start)
+    return not is_simple and http.answered(writes, write, status, response.headers, body)
 
 
 def _body(response: Any, start: bytearray) -> bytes:

@@ -50,6 +50,7 @@ _CARRIERS = Callers(
     *("trueact._wire", "trueact._runtime", "trueact.services", "smtplib"),
     *("http", "urllib", "urllib3", "requests", "httpx", "httpx2", "aiohttp"),
 )
+_met_carriers: set[object] = set()  # Their modules so far. A plain set is much quicker to ask.
 _NOWHERE = Visit(None), 0
 POLL = re.compile(r"(?i)(?:status|poll|progress|results?|heartbeat|keep.?alive|typing|\bping)/?$")
 
@@ -86,6 +87,9 @@ class Write(_Request):
     may_be_expected: bool = False  # "Not found" or "exists already", which tools often handle.
     retry_after: float | None = None
     content: int | None = None  # A hash of what it says, if its watcher can tell.
+    may_refuse_in_body: bool = False  # With a 200, as Slack and GraphQL do.
+    # How many frames above `begin` its client is usually entered, and in which module.
+    entry: tuple[int, str | None] = 2, None
     place: Place = _NOWHERE  # In the tool's code.
     may_be_a_repeat = False  # Of one that landed, by the tool's own retry.
     # For a fate that is known only later: sets it, or leaves it. Asked whenever the fate matters.
@@ -118,22 +122,22 @@ class Sabotage(Protocol):
 
 
 class Writes:
-    is_open = True
     has_other_effects = False  # A process, a file or a socket that nothing watches.
-    sabotage: Sabotage | None = None
     was_repeat_held = False
     round_aiohttp: Callable[..., Any] | None = None  # How a ready policy marks its requests.
     _has_repeated_a_read = False
-    _plain_loop: Place | None = None  # It has been found to send again on purpose.
     _indexed = 0  # How many of `all` are in `_latest`.
 
     def __init__(self, reads: Sequence[str], holds_back: bool) -> None:
+        self.is_open = True
+        self.sabotage: Sabotage | None = None
         self.all: list[Write] = []
         self.notes: dict[Hashable, object] = {}  # For a watcher's own use.
         self.threads: set[int] = set()  # Those that the attempt has started, while they run.
         self._reads, self.holds_back = reads, holds_back
         self._doubtful: dict[Hashable, dict[Write, None]] = {}
         self._latest: dict[Hashable, Write] = {}  # By target, and by target and content.
+        self._plain_loop: Place | None = None  # It has been found to send again on purpose.
 
     def counts(self, write: Write) -> bool:
         """Whether it is the tool's own, and was not declared a read."""
@@ -146,8 +150,16 @@ class Writes:
         """
         if self._reads and self._is_declared(write):
             return None
-        frame: Any = sys._getframe(2)
-        while _CARRIERS[frame.f_globals.get("__name__")] and (caller := frame.f_back):
+        depth, module = write.entry  # Each frame that is looked at must be made first.
+        try:
+            frame: Any = sys._getframe(depth)
+        except ValueError:
+            frame = None
+        if frame and frame.f_globals.get("__name__") == module:
+            frame = frame.f_back or frame
+        else:
+            frame = sys._getframe(2)
+        while frame.f_globals.get("__name__") in _met_carriers and (caller := frame.f_back):
             frame = caller
         visit = frame.f_trace
         place = (visit, frame.f_lasti) if type(visit) is Visit else self._place_of(frame)
@@ -217,14 +229,16 @@ class Writes:
         place, unvisited = None, []
         while frame is not None:
             module = frame.f_globals.get("__name__")
-            if BYSTANDERS[module]:
-                return None
-            if BYSTANDERS[module] is None:
+            if (is_bystander := BYSTANDERS[module]) is None:
                 break
+            if is_bystander:
+                return None
             if type(visit := self.notes.get(frame, frame.f_trace)) is Visit:
                 place = visit, frame.f_lasti
                 break
-            if not _CARRIERS[module]:
+            if _CARRIERS[module]:
+                _met_carriers.add(module)
+            else:
                 unvisited.append(frame)
             frame = frame.f_back
         for frame in reversed(unvisited):

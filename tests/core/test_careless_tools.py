@@ -149,6 +149,13 @@ class TestAPostconditionThatHeldBefore:
             charge("A")
         assert (charge("A"), len(bank.charges)) == ("receipt-1", 1)
 
+    def test_a_later_read_that_finds_nothing_makes_up_for_the_first(self, flavour):
+        bank = Bank("lost_reply")
+        check = self.failing_first(bank.exists, trueact.Unknown(), False)
+        with pytest.raises(trueact.ResultLost):
+            bank.tool(flavour, postcondition=check, settle=30)("A")
+        assert len(bank.charges) == 1
+
     def test_does_not_confirm_a_request_whose_lost_reply_the_tool_ignored(self):
         @verified(postcondition=lambda: True)
         def refund():

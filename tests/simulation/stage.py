@@ -27,7 +27,7 @@ class Stage:
         self.ledger = MemoryLedger(lambda: LEDGER_EPOCH + self.now)
         self.on_disk, self.synced_at = [], 0.0
         self.workers, self.told, self.counts = [], set(), Counter()
-        self.unread_before = set()  # Keys whose postcondition was unreadable with nothing done yet.
+        self.unread_before = set()  # Keys that were unreadable, with no send in doubt.
 
     def play(self):
         pick = self.random

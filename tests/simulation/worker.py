@@ -251,7 +251,7 @@ class Worker(Runtime):
         can_refute = self.sending is None and was_sent
         await self.pass_time(self.random.uniform(0, 0.05))
         if episode.happens("unreadable", 0.3):
-            if all(each.harmless for each in self.world.sends if each.key == key):
+            if [True, *(each.harmless for each in self.world.sends if each.key == key)][-1]:
                 episode.unread_before.add(key)
             return Unknown()
         seen = self.world.read(key, began, episode.now)

@@ -148,6 +148,8 @@ async def once(call: "ToolCall") -> Reading:
     claim = call.claim
     if (reading := await now(call)) is _NOT_ASKED:
         return reading
+    if claim.lacks_baseline and reading.seen in _NOT_THERE:
+        claim.record.held_before = False  # This read will do instead.
     is_pending = reading.pending is not None
     claim.record.note(claim.ledger_time(), "check", "pending" if is_pending else str(reading.seen))
     is_bare = reading.seen is Seen.HOLDS and reading.result is None and not claim.record.doubt
@@ -167,9 +169,8 @@ async def before_sending(call: "ToolCall") -> None:
     claim = call.claim
     await claim.save()  # So that only the caller that will send asks.
     seen = await _baseline(call)
-    claim.record.held_before = seen is Seen.HOLDS or (
-        seen is Seen.UNKNOWN and not claim.was_refuted
-    )
+    claim.lacks_baseline = seen is Seen.UNKNOWN and not claim.was_refuted
+    claim.record.held_before = seen is Seen.HOLDS or claim.lacks_baseline
 
 
 async def _has_proof(call: "ToolCall") -> bool:

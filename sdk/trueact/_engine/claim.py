@@ -60,6 +60,7 @@ class Claim:
     is_attended = True  # A caller is waiting. Nothing is sent without one.
     has_sent = False  # The record's last attempt is this caller's.
     was_refuted = False  # A read has found the effect missing since that attempt.
+    lacks_baseline = False  # The read before this caller's first send failed.
     ended = 0.0  # When that attempt ended, on this machine's clock.
     result: Value | None = None
     taken_over: Record | None = None  # An earlier caller's record, as it was found.

@@ -180,6 +180,30 @@ def test_a_batch_costs_the_same_for_each_write(monkeypatch, loop, together):
     assert lines[1] < 11 * lines[0]
 
 
+@pytest.mark.parametrize("kind", [clients.Requests, clients.Httpx, clients.Aiohttp])
+def test_a_healthy_write_takes_few_calls(kind, closing, connect, loopback_only):
+    client, counts = connect(kind, closing(Service(keeps_alive=True))), []
+
+    def count(frame, event, argument):
+        counts[-1] += event == "call" and frame.f_globals.get("__name__", "").startswith("trueact.")
+
+    async def body():
+        for _ in range(writes):
+            sent = client.session.post(client.url)
+            if client.is_async:
+                await (await sent).read()
+
+    for writes in (2, 2, 102):  # noqa: B007
+        tool = client.tool(body)
+        counts.append(0)
+        sys.setprofile(count)
+        try:
+            tool()
+        finally:
+            sys.setprofile(None)
+    assert counts[2] - counts[1] < 100 * 30
+
+
 def on_threads(jobs):
     threads = [threading.Thread(target=job) for job in jobs]
     for step in (threading.Thread.start, threading.Thread.join):

@@ -77,7 +77,8 @@ def _write_of(writes: Writes, request: Any) -> Write | None:
         known = (each for each in listed if _NAME(each) in _HEADERS)
         headers = {name.decode(): value.decode("latin-1") for _, name, value in known}
     target = (url.path or "/") if url.query is None else f"{url.path or '/'}?{url.query}"
-    if write := http.write_of(writes, request.method, url.netloc, target, headers, body):
+    host = getattr(url, "netloc", None) or request.url.netloc.decode()  # Before httpx 0.24.
+    if write := http.write_of(writes, request.method, host, target, headers, body):
         write.entry = 6, "httpx._client"
     return write
 

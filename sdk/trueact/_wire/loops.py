@@ -9,7 +9,7 @@ import dis
 import functools
 import itertools
 import sys
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from enum import Enum, auto
 from types import CodeType, FrameType
 from typing import Any
@@ -44,24 +44,29 @@ class Way(Enum):
     COUNTED = auto()  # Either, in a `for` that goes on whether or not the write worked.
 
 
-def way_between(earlier: Place, now: Place, frame: FrameType, held: dict[Any, Any]) -> Way:
+def way_between(
+    earlier: Place | None, now: Place | None, frame: FrameType, held: dict[Any, Any]
+) -> Way:
     """`frame` is where `now` is, and `held` has the visits that their frames could not keep."""
-    offsets = dict(_outwards(earlier))
-    if (shared := next((each for each in _outwards(now) if each[0] in offsets), None)) is None:
+    offsets = {}
+    while earlier is not None:
+        offsets[earlier[0]], earlier = earlier[1], earlier[0].caller
+    while now is not None and now[0] not in offsets:
+        now = now[0].caller
+    if now is None:
         return Way.PLAIN
-    visit, offset = shared
+    visit, offset = now
     while visit is not frame.f_trace and visit is not held.get(frame):
         if frame.f_back is None:  # It has ended, as each turn of an event loop does.
             return Way.PLAIN
         frame = frame.f_back
     way = _way(frame.f_code, offsets[visit], offset)
-    return Way.CAUGHT if _is_tenacity_retrying(way, frame) else way
+    return Way.CAUGHT if way is not Way.PLAIN and _is_tenacity_retrying(way, frame) else way
 
 
-def _outwards(place: Place | None) -> Iterator[Place]:
-    while place is not None:
-        yield place
-        place = place[0].caller
+def is_plain_loop(place: Place, frame: FrameType) -> bool:
+    visit, offset = place
+    return frame.f_trace is visit and _way(frame.f_code, offset, offset) is Way.PLAIN
 
 
 def _is_tenacity_retrying(way: Way, frame: FrameType) -> bool:

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from trueact._failures.witness import running
-from trueact._wire.loops import Place, Visit, Way, way_between
+from trueact._wire.loops import Place, Visit, Way, is_plain_loop, way_between
 
 
 class Callers(dict[object, bool | None]):
@@ -251,17 +251,20 @@ class Writes:
 
     def _hold_back_a_repeat(self, write: Write, frame: FrameType) -> None:
         """Raise if the tool's own retry would send again what has landed."""
+        first = next(iter(self.all), write)  # Another thread may have withdrawn it.
+        if first.place == write.place and is_plain_loop(write.place, frame):
+            self._plain_loop = write.place  # A batch, which then costs nothing more.
+            return
         for each in (new := self.all[self._indexed :]):
-            self._latest[each.target] = self._latest[each.target, each.content] = each
+            target = each.target
+            self._latest[target] = self._latest[target, each.content] = each
         self._indexed += len(new)
-        same = self._latest.get((write.target, write.content)) if write.content else None
-        earlier = same or self._latest.get(write.target)
-        if earlier is None or write.repeats(earlier):
+        target = write.target
+        same = self._latest.get((target, write.content)) if write.content else None
+        if (earlier := same or self._latest.get(target)) is None:
             return
         way = way_between(earlier.place, write.place, frame, self.notes)
-        if way is Way.PLAIN and earlier.place == write.place:
-            self._plain_loop = write.place
-        if way in (Way.PLAIN, Way.COUNTED):
+        if way in (Way.PLAIN, Way.COUNTED) or write.repeats(earlier):
             return
         if earlier.look_again is not None:
             earlier.look_again(earlier)

@@ -1,9 +1,7 @@
 import contextlib
 import gc
-import math
 import os
 import re
-import threading
 from collections import Counter
 from random import Random
 
@@ -16,7 +14,6 @@ from trueact import uninstrument
 from trueact._decorator import background
 from trueact._decorator.configure import restored
 from trueact._engine import context, registry
-from trueact._ledger import heartbeat
 
 # A forked worker must not collect earlier tests' garbage: gRPC's waits for a thread that is gone.
 os.register_at_fork(after_in_child=gc.freeze)
@@ -110,7 +107,6 @@ def isolated(monkeypatch, tmp_path):
     with restored():
         yield
         uninstrument()
-        _end_sweeps()
     # A traceback or a framework's cache can keep a test's tools alive, and their names taken.
     for name, functions in list(registry._functions.items()):
         functions &= before.get(name, set())
@@ -121,15 +117,6 @@ def isolated(monkeypatch, tmp_path):
         if "<locals>" in tool.function.__qualname__:
             del registry._tools[tool]
     context.open_runs.clear()  # Some tests abandon a run.
-
-
-def _end_sweeps():
-    """One that came late would open its ledger again, on a server that the next test has."""
-    for each in list(heartbeat._heartbeats):
-        each._next_sweep = math.inf
-    for thread in threading.enumerate():
-        if thread.name == "trueact-sweep" and thread.is_alive():
-            thread.join(1)
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def test_purge_keeps_all_that_prevents_a_duplicate(flavour, store):
 
 
 def test_purge_goes_by_the_retention(flavour, run, monkeypatch):
-    monkeypatch.setattr(expiry, "sweep_all", lambda ledger: None)
+    monkeypatch.setattr(expiry, "sweep_all", lambda *_: None)
     trueact.configure(retention=0.01)
     Bank().tool(flavour)("A")
     eventually(calls.purge)

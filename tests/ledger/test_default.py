@@ -61,10 +61,8 @@ def at(tmp_path):
 
 
 @pytest.fixture
-def sends(at, monkeypatch):
+def sends(at):
     """Whether a new process of the application in that folder sends the one payment."""
-    # A real one's sweep would end with it, and not open its ledger again.
-    monkeypatch.setattr("trueact._ledger.expiry.sweep_all", lambda ledger: None)
     sent = []
 
     @trueact.verified(key="order")

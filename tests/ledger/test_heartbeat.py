@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import queue
+import shutil
 import threading
 import time
 
@@ -157,3 +159,22 @@ def test_a_thread_that_waits_for_a_connection_is_not_overtaken_for_ever():
     finally:
         served.set()
         hogging.result(30)
+
+
+def test_closing_a_ledger_stops_its_sweep_so_that_nothing_opens_it_again(tmp_path, monkeypatch):
+    folder = tmp_path / "state"
+    trueact.configure(ledger=f"sqlite:///{folder}/ledger.db")
+    ledger, sweeps = current_ledger(), queue.SimpleQueue()
+
+    def endless(limit, skip):
+        sweeps.put(threading.current_thread())
+        return ["gone"] * limit
+
+    monkeypatch.setattr(ledger, "expired", endless)
+    trueact.verified(key="order")(lambda order: None)("A")
+    sweep = sweeps.get(timeout=10)
+    ledger.close()
+    shutil.rmtree(folder)
+    sweep.join(5)
+    assert not sweep.is_alive()
+    assert not folder.exists()

@@ -171,7 +171,7 @@ class TestOnTheWire:
         assert proxy.connections == 2
 
     def test_a_first_call_takes_two(self, proxy, flavour, monkeypatch):
-        monkeypatch.setattr("trueact._ledger.expiry.sweep_all", lambda ledger: None)
+        monkeypatch.setattr("trueact._ledger.expiry.sweep_all", lambda *_: None)
         trueact.configure(lease=600)
         proxy.requests.clear()
         assert Bank().checked_tool(flavour)("a") == "receipt-1"
@@ -253,7 +253,7 @@ class TestFormat:
             return client.execute_command(*command)
 
     def test_a_newer_one_is_refused_untouched(self, url, flavour, monkeypatch):
-        monkeypatch.setattr("trueact._ledger.expiry.sweep_all", lambda ledger: None)
+        monkeypatch.setattr("trueact._ledger.expiry.sweep_all", lambda *_: None)
         bank = Bank()
         bank.tool(flavour)("a")
         current_ledger().close()

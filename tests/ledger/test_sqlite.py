@@ -183,7 +183,7 @@ class TestTheFile:
         assert effects == ["a"]
 
     def test_a_call_is_an_insert_a_sync_the_send_and_an_update(self, flavour, syncs, monkeypatch):
-        monkeypatch.setattr("trueact._ledger.expiry.sweep_all", lambda ledger: None)
+        monkeypatch.setattr("trueact._ledger.expiry.sweep_all", lambda *_: None)
         happened = []
 
         @flavour.verified(postcondition=lambda: bool(trueact.current().key))

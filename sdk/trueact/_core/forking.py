@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import Protocol
 
 
-class _Closable(Protocol):
-    def close(self) -> None: ...
+class _Connected(Protocol):
+    def disconnect(self) -> None: ...
 
 
-_locks: weakref.WeakKeyDictionary[_Closable, threading.RLock] = weakref.WeakKeyDictionary()
+_locks: weakref.WeakKeyDictionary[_Connected, threading.RLock] = weakref.WeakKeyDictionary()
 _registry_lock = threading.RLock()
 _held: list[threading.RLock] = []
 
 
-def hold_across_fork(resource: _Closable, lock: threading.RLock) -> None:
-    """Before each fork, take `lock` and close `resource`, so the child inherits neither in use."""
+def hold_across_fork(resource: _Connected, lock: threading.RLock) -> None:
+    """Before each fork, take `lock` and disconnect, so that the child inherits neither in use."""
     with _registry_lock:
         _locks[resource] = lock
 
@@ -34,7 +34,7 @@ def _before_fork() -> None:
     for resource, lock in list(_locks.items()):
         lock.acquire()
         _held.append(lock)
-        resource.close()
+        resource.disconnect()
 
 
 def _after_fork() -> None:

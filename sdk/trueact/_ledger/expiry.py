@@ -1,6 +1,9 @@
 """Removing finished records once their retention is over."""
 
+import contextlib
+import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from trueact._core.errors import LedgerError
@@ -14,20 +17,52 @@ if TYPE_CHECKING:
     from trueact._ledger.interface import Ledger
 
 _BATCH = 200
+_INTERVAL = 600.0
+_PATIENCE = 1.0  # For a sweep to stop. Its server may have hung.
 
 
-def sweep_all(ledger: "Ledger") -> None:
+class Sweeper:
+    """Sweeps a ledger now and then, on a thread, for as long as it is in use."""
+
+    is_wanted = False  # From a write until the ledger is closed.
+
+    def __init__(self, ledger: "Ledger") -> None:
+        self._ledger = ledger
+        self.forget()
+
+    def forget(self) -> None:
+        self._at_work, self._due = threading.RLock(), 0.0
+
+    def start_if_due(self) -> None:
+        if self.is_wanted and (now := time.monotonic()) >= self._due:
+            self._due = now + _INTERVAL
+            with contextlib.suppress(RuntimeError):  # No thread is to be had. Leases come first.
+                threading.Thread(target=self._sweep, name="trueact-sweep", daemon=True).start()
+
+    def stop(self) -> None:
+        self.is_wanted = False
+        if self._at_work.acquire(timeout=_PATIENCE):
+            self._at_work.release()
+
+    def _sweep(self) -> None:
+        with self._at_work:
+            sweep_all(self._ledger, lambda: self.is_wanted)
+
+
+def sweep_all(ledger: "Ledger", goes_on: Callable[[], bool] = lambda: True) -> None:
     stuck: set[str] = set()
     try:
         for _ in range(5000):
-            if sweep(ledger, stuck) < _BATCH:
+            if not goes_on() or sweep(ledger, stuck, goes_on) < _BATCH:
                 return
             time.sleep(0.05)  # Leave room for real calls.
     except LedgerError:
         log("warning", "trueact.sweep_failed")
 
 
-def sweep(ledger: "Ledger", stuck: set[str] | None = None) -> int:
+def sweep(
+    ledger: "Ledger", stuck: set[str] | None = None, goes_on: Callable[[], bool] = lambda: True
+) -> int:
     """Retire a batch of expired entries, and say how many were looked at.
 
     A damaged one may be a business key's only trace, so it stays. It is added to `stuck`, and the
@@ -36,6 +71,8 @@ def sweep(ledger: "Ledger", stuck: set[str] | None = None) -> int:
     stuck = set() if stuck is None else stuck
     expired = ledger.expired(_BATCH, len(stuck))
     for entry_id in expired:
+        if not goes_on():
+            break
         try:
             seen = ledger.read(entry_id)  # One at a time, since any may be large.
         except DamagedError as error:

@@ -1,6 +1,6 @@
-"""Background care of one ledger: renewing leases and sweeping out expired entries.
+"""Renewing the leases of one ledger's claims.
 
-It runs on its own threads, so a lease outlasts a blocked event loop. Callers take no lock here and
+It runs on its own thread, so a lease outlasts a blocked event loop. Callers take no lock here and
 use only steps that are written in C, so Ctrl-C can leave nothing half done.
 """
 
@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING
 from trueact._core.errors import LedgerError
 from trueact._core.forking import in_child
 from trueact._core.logs import log
-from trueact._ledger import expiry
 from trueact._ledger.record import BEATS_PER_LEASE, Record, Stored
 
 if TYPE_CHECKING:
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 _RETRY_SECONDS = 0.1
 _CONTENDED_SECONDS = 0.005
-_SWEEP_INTERVAL = 600.0
 _IDLE_SECONDS = 2.0
 
 
@@ -55,12 +53,12 @@ class Heartbeat:
         self._wakes_at = math.inf  # Also while the thread is deciding when to wake.
         self._behind_at = math.inf
         self._failure: str | None = None  # Why the last renewal failed, if it did.
-        self._next_sweep = 0.0
 
     def keep(self, record: Record) -> None:
         """Renew the claim that was just written, until `drop`. Nobody may change `record`."""
         now, beat = time.monotonic(), record.lease / BEATS_PER_LEASE
         self._leases[record.owner] = _Lease(record, record, beat, now)
+        self._ledger.sweeper.is_wanted = True
         if now + beat < self._wakes_at:
             self._nudges.put(None)
             if not self._running.locked():
@@ -100,13 +98,13 @@ class Heartbeat:
                 return
 
     def _beat_until_idle(self) -> None:
-        self.sweep_if_due()
+        self._ledger.sweeper.start_if_due()
         while leases := self._wait():
             now = time.monotonic()
             if any(now >= each.renewed + each.beat for each in leases):
                 # All but those just renewed go too, so that they share one round trip a beat.
                 self._try_to_renew([each for each in leases if now >= each.renewed + each.quiet])
-            self.sweep_if_due()
+            self._ledger.sweeper.start_if_due()
 
     def _wait(self) -> list[_Lease]:
         """Until a lease is due, or a new one may be due sooner."""
@@ -168,15 +166,6 @@ class Heartbeat:
         is_kept = self._leases.get(lease.claim.owner) is lease
         return renewal(found, lease.claim) if is_kept and isinstance(found, Record) else None
 
-    def sweep_if_due(self) -> None:
-        if (now := time.monotonic()) >= self._next_sweep:
-            self._next_sweep = now + _SWEEP_INTERVAL
-            sweeper = threading.Thread(
-                target=expiry.sweep_all, args=(self._ledger,), name="trueact-sweep", daemon=True
-            )
-            with contextlib.suppress(RuntimeError):  # No thread is to be had. Leases come first.
-                sweeper.start()
-
 
 def renewal(found: Record, claim: Record) -> Record | None:
     """What a heartbeat for `claim` should write over `found`, or `None` if the claim is lost."""
@@ -196,6 +185,7 @@ def is_only_renewed(found: Record, claim: Record) -> bool:
 def _forget_all() -> None:
     for heartbeat in _heartbeats:
         heartbeat.forget()
+        heartbeat._ledger.sweeper.forget()
 
 
 _heartbeats: weakref.WeakSet[Heartbeat] = weakref.WeakSet()

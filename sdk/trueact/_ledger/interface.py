@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from trueact._core.errors import LedgerError
 from trueact._ledger.damage import Damaged
+from trueact._ledger.expiry import Sweeper
 from trueact._ledger.heartbeat import Heartbeat
 from trueact._ledger.note import NOTED, Note
 from trueact._ledger.pauses_and_reviews import (
@@ -73,7 +74,7 @@ class Ledger(ABC):
     blocking = True  # Whether calls wait on I/O, and so must stay off an event loop.
 
     def __init__(self) -> None:
-        self.heartbeat = Heartbeat(self)
+        self.heartbeat, self.sweeper = Heartbeat(self), Sweeper(self)
 
     def exists(self) -> bool:
         """Whether a server already holds a ledger. Asking creates none."""
@@ -146,8 +147,13 @@ class Ledger(ABC):
         """Remove the entry, unless its version has moved on."""
 
     @abstractmethod
-    def close(self) -> None:
+    def disconnect(self) -> None:
         """Let go of connections. A later call opens them again."""
+
+    def close(self) -> None:
+        """Disconnect, and leave no sweep that would connect again."""
+        self.sweeper.stop()
+        self.disconnect()
 
     def scan(self, namespace: str, states: Collection[State]) -> Iterator[Record]:
         return (each for each in self.entries(namespace, states) if isinstance(each, Record))

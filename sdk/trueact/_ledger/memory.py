@@ -128,7 +128,7 @@ class MemoryLedger(Ledger):
             self._remove(entry.id)
             return True
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
         """There is nothing to let go of."""
 
     def _listed(self, name: str, limit: int) -> Reply:

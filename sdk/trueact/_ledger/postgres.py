@@ -337,7 +337,7 @@ class PostgresLedger(Ledger):
             self._transact([_NOT_DURABLE], (_LOCK, entry.id), (query, entry.id, entry.version))
         )
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
         self._pool.close()
 
     def _select(

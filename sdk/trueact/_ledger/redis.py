@@ -304,7 +304,7 @@ class RedisLedger(Ledger):
         _, deleted = self._run(_DELETE, entry.id, entry.version)
         return bool(deleted)
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
         self._server.close()
 
     def _run(self, script: str, *arguments: str | float, durable: bool = False) -> list[Any]:

@@ -219,13 +219,13 @@ class SQLiteLedger(Ledger):
 
         return self._change(remove)
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
         with self._lock:
             log, self._log = self._log, None
             if log is not None:
                 log.finish()
                 self._needs_checkpoint |= log.has_failed
-                self._disconnect()
+                self._close_database()
             if self._turnstile is not None and not self._is_in_turn:
                 self._turnstile.close()
                 self._turnstile = None
@@ -238,7 +238,7 @@ class SQLiteLedger(Ledger):
         except (sqlite3.Error, OSError) as error:
             raise self._failure(error) from error
 
-    def _disconnect(self) -> None:
+    def _close_database(self) -> None:
         """The last to close deletes the log, and nobody may open the ledger meanwhile."""
         turnstile = None if self._is_in_turn else self._turnstile
         try:
@@ -306,9 +306,9 @@ class SQLiteLedger(Ledger):
         if self._log is not None and _inode(self.path) != self._inode:
             # Claims in a deleted file would be seen by no one else and outlive nothing.
             log("error", "trueact.ledger_replaced", path=self.path)
-            self.close()
+            self.disconnect()
         if self._log is not None and self._log.has_failed:
-            self.close()
+            self.disconnect()
         if self._log is None:
             return self._connect(asked)
         if to_write and self._turnstile and _inode(self._turnstile_path) != self._turnstile.inode:

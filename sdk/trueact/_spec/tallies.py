@@ -222,7 +222,8 @@ class Tallies:
                 break
             tally = self._read(tally.id)
         if self.is_shared:  # An agent with no protected tool has no heartbeat to do it.
-            self._ledger.heartbeat.sweep_if_due()
+            self._ledger.sweeper.is_wanted = True
+            self._ledger.sweeper.start_if_due()
 
 
 def named_by(rule: Rule) -> tuple[str, ...]:

@@ -30,6 +30,20 @@ async def _async_tool(order: int) -> int:
     return order
 
 
+def _rich_tool(order: int, items: list[dict[str, Any]], address: dict[str, str]) -> dict[str, Any]:
+    _effects.append(order)
+    link = f"https://shop.example/receipts/{order}"
+    return {"order": order, "items": items, "to": address, "receipt": link, "paid_by": "card"}
+
+
+def with_lists_and_dicts(wrap: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For an `Arm` whose tool takes and returns what a shop's would."""
+    items = [{"sku": f"S-{each}", "quantity": each, "price": 9.5} for each in range(5)]
+    address = {"name": "A. Buyer", "street": "1 High Street", "city": "Leeds", "country": "GB"}
+    tool = wrap(_rich_tool)
+    return lambda _: lambda order: tool(order=order, items=items, address=address)["order"]
+
+
 def _holds(order: int) -> trueact.Applied | bool:
     """Keyed, as the docs advise: it takes the call's key, and recovers the result."""
     return bool(trueact.current().key) and trueact.Applied(order)
@@ -95,10 +109,10 @@ class Arm:
         return seconds / (len(results) - untimed * len(work))
 
 
-def ours(ledger: str, loop: asyncio.Runner | None = None) -> Arm:
+def ours(ledger: str, loop: asyncio.Runner | None = None, is_rich: bool = False) -> Arm:
     trueact.configure(ledger=ledger)
     verified = trueact.verified(postcondition=_async_holds if loop else _holds)
-    return Arm(verified, trueact.run, loop)
+    return Arm(with_lists_and_dicts(verified) if is_rich else verified, trueact.run, loop)
 
 
 def our_ledger_alone(url: str) -> Arm:
@@ -124,11 +138,17 @@ def our_read(loop: asyncio.Runner | None = None) -> Arm:
     return Arm(trueact.verified(kind="read", name=name), trueact.run, loop)
 
 
-def agent_once(store: str, stack: contextlib.ExitStack, loop: asyncio.Runner | None = None) -> Arm:
+def agent_once(
+    store: str,
+    stack: contextlib.ExitStack,
+    loop: asyncio.Runner | None = None,
+    is_rich: bool = False,
+) -> Arm:
     import once
 
     runner = stack.enter_context(once.Once(store))
     tool = runner.tool(verify=lambda key, arguments: arguments["order"])
+    tool = with_lists_and_dicts(tool) if is_rich else tool
     return Arm(tool, lambda: runner.scope(uuid.uuid4().hex), loop)
 
 

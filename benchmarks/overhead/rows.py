@@ -31,10 +31,10 @@ class Bench:
     def rounds(self) -> int:
         return 7 if self.quick else 15
 
-    def on_sqlite(self) -> tuple[Arm, Arm]:
+    def on_sqlite(self, is_rich: bool = False) -> tuple[Arm, Arm]:
         return (
-            arms.ours(f"sqlite:///{self.folder}/trueact.db", self.loop),
-            arms.agent_once(f"{self.folder}/once.db", self.stack, self.loop),
+            arms.ours(f"sqlite:///{self.folder}/trueact.db", self.loop, is_rich),
+            arms.agent_once(f"{self.folder}/once.db", self.stack, self.loop, is_rich),
         )
 
     def compare(
@@ -61,6 +61,11 @@ def _first(bench: Bench) -> Results:
     pair = bench.on_sqlite()
     # Long enough that every round pays for its share of checkpoints.
     yield bench.compare("First call on SQLite", "agent-once", pair, lambda a: a.first(1000), 0.7)
+
+
+def _rich(bench: Bench) -> Results:
+    what, pair = "First call with lists and dicts", bench.on_sqlite(is_rich=True)
+    yield bench.compare(what, "agent-once", pair, lambda arm: arm.first(500), None)
 
 
 def _ledger_alone(bench: Bench) -> Results:
@@ -184,6 +189,7 @@ def _import(bench: Bench) -> Results:
 ROWS = {
     "first": _first,
     "first-async": _first,
+    "rich": _rich,
     "ledger": _ledger_alone,
     "syncs": _syncs,
     "replay": _replay,

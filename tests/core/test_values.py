@@ -161,6 +161,17 @@ class TestReplay:
         assert [negate(10**5000), negate(10**5000)] == [-(10**5000)] * 2
         assert len(effects) == 1
 
+    @pytest.mark.parametrize("item", [1, float("nan"), "\ud83d\ude00", "__parent__"])
+    def test_the_tool_gets_the_callers_own_list_and_the_check_a_copy(self, item):
+        given, checked = [item], []
+
+        def holds(items):
+            checked.append(items)
+            return bool(current().key)
+
+        verified(postcondition=holds)(lambda items: items.append("done"))(given)
+        assert (given, checked) == ([item, "done"], [[item]])
+
     def test_changing_a_result_does_not_change_its_replay(self, flavour):
         @flavour.verified()
         def fetch():
@@ -410,6 +421,12 @@ class TestCanonicalForms:
     )
     def test_the_same(self, one, other):
         assert digest(canonical(one)) == digest(canonical(other))
+
+    def test_a_dict_is_sorted_as_any_other_mapping_is(self):
+        keys = ["a", "a b", "a!", 'a"', "a\n", "A", "é", "z", "\ud800", ""]
+        plain = dict.fromkeys(keys, 1)
+        assert canonical(plain) == canonical(OrderedDict(plain))
+        assert [key for key, _ in canonical(plain)["map"]] != sorted(keys)
 
     def test_all_different(self):
         values = [None, "", 0, False, [], {}, set(), b"", 1, True, "1", [1], {1}, b"1", {1: 1}]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import json
 from collections.abc import Callable, Collection, Mapping
 from inspect import BoundArguments, Parameter
 from types import MappingProxyType
@@ -16,7 +17,9 @@ from trueact._values.codec import (
     encode,
     encode_or_none,
     fields_of,
+    is_plain_json,
     is_secret,
+    is_written_as,
     withheld,
 )
 from trueact._values.digest import LeftOut, canonical, digest, to_json
@@ -66,6 +69,7 @@ class Arguments:
             type(value) not in SCALARS for value in values.values()
         )
         self._frozen: dict[str, Any] = {}
+        self._plain: dict[str, str] = {}  # The lists and dicts that are plain JSON, encoded.
         self.stored: dict[str, str] = {}
         self.forms: dict[str, Any] = {}  # Canonical forms of the arguments that make the identity.
         self.secret_forms: dict[tuple[str, str], Any] = {}  # By argument and field.
@@ -83,7 +87,7 @@ class Arguments:
             }
         for name, value in self._data.items():
             if name not in tool.key.ignore:
-                self._identify(name, value)
+                self._identify(name, value, encoded[name])
         for name, text in encoded.items():
             if text is not None and name not in self._private and name not in self._with_secrets:
                 self.stored[name] = text
@@ -187,7 +191,10 @@ class Arguments:
 
     def snapshot(self, stored: dict[str, str] | None = None) -> dict[str, Any]:
         """The arguments as they were on entry, or as `stored` by an earlier caller."""
-        values = self.values | copy.deepcopy(self._frozen) if self._frozen else dict(self.values)
+        values = dict(self.values)
+        for name, frozen in self._frozen.items():
+            plain = self._plain.get(name)
+            values[name] = json.loads(plain) if plain else copy.deepcopy(frozen)
         for name, text in stored.items() if stored and stored is not self.stored else ():
             if name in values and text != self.stored.get(name):
                 values[name] = decode(text, self._tool.annotations.get(name))
@@ -268,7 +275,10 @@ class Arguments:
         is_coerced = type(value) is str and str not in self._tool.plain_types.get(name, SCALARS)
         return is_coerced and is_secret(self._coerce(name, value))
 
-    def _identify(self, name: str, value: Any) -> None:
+    def _identify(self, name: str, value: Any, text: str | None) -> None:
+        is_json = type(value) in (list, dict) and text is not None and is_plain_json(text)
+        if text and is_json and (same := json.loads(text)) == value:  # NaN is not.
+            self._plain[name], self._frozen[name] = text, same
         may_hide = name in self._private or self._tool.takes_any_name or type(value) not in SCALARS
         try:
             if may_hide:
@@ -283,7 +293,7 @@ class Arguments:
                 f"The argument {name!r} of {self._tool.label} cannot be encoded: {error}. Nothing"
                 f" was sent. Pass plain data, or leave it out with key=Key(ignore={name!r})."
             ) from None
-        if not isinstance(value, SCALARS):
+        if not (isinstance(value, SCALARS) or name in self._plain):
             with contextlib.suppress(Exception):
                 self._frozen[name] = copy.deepcopy(value)
 
@@ -306,6 +316,9 @@ class Arguments:
         is_plain = kind in self._tool.plain_types.get(name, SCALARS)
         if is_plain and (kind in _OWN_FORMS or (kind is int and value.bit_length() < 64)):
             return value if left_out is None else left_out.rest_of(value)
+        text = self._plain.get(name) if value is self.values[name] else None
+        if text and is_written_as(typed := self._coerce(name, value), text):
+            return canonical(typed, left_out, is_weighed=True)
         form = canonical(value)  # First, since coercion would use up an iterator.
         if is_plain:
             return form

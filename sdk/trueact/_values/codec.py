@@ -47,6 +47,7 @@ _SLOTTED = frozenset({"langgraph.types:Send"})  # Data, though not declared as s
 _SENTINELS = {"__parent__": "__parent__"}  # LangGraph compares this text by identity.
 
 _ATOMS = frozenset({type(None), bool, int, float})
+_JSON_TYPES = _ATOMS | {str, list, dict}
 _REAL_COLLECTIONS = (list, tuple, dict, set, frozenset, deque)  # Each item takes up memory.
 _PART = 16  # What an item counts for besides its text, since walking it takes time.
 _LONG = 100
@@ -94,15 +95,28 @@ def withheld() -> str:
 def decode(text: str, annotation: object = None) -> Any:
     """`annotation` finds a class whose module has been renamed since the value was stored."""
     try:
-        return _unpack(json.loads(text), list(_classes_in(annotation)) if "$" in text else [])
+        data = json.loads(text)
+        return data if is_plain_json(text) else _unpack(data, list(_classes_in(annotation)))
     except Unencodable:
         raise
     except Exception as error:
         raise Unencodable(f"decoding it raised {type(error).__name__}") from None
 
 
+def is_plain_json(text: str) -> bool:
+    """Whether it encodes only what JSON has, so that `json.loads` alone would decode it."""
+    return '"$"' not in text and '"__parent__"' not in text
+
+
+def is_written_as(value: object, text: str) -> bool:
+    try:
+        return _to_json(value) == text
+    except (TypeError, ValueError, RecursionError):
+        return False
+
+
 def is_secret(value: object) -> bool:
-    return hasattr(type(value), "get_secret_value")
+    return type(value) not in _JSON_TYPES and hasattr(type(value), "get_secret_value")
 
 
 def is_huge(value: object) -> bool:
@@ -210,7 +224,7 @@ def _pack(value: Any, depth: int) -> Any:
     depth += 1
     if kind is list:
         return [_pack(item, depth) for item in value]
-    if kind is dict and all(type(key) is str and key != "$" for key in value):
+    if kind is dict and {*map(type, value)} <= {str} and "$" not in value:
         return {key: _pack(item, depth) for key, item in value.items()}
     if kind in _MAPPINGS.values():
         pairs = [[_pack(key, depth), _pack(item, depth)] for key, item in value.items()]

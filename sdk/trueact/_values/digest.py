@@ -81,6 +81,10 @@ def canonical(value: Any, left_out: LeftOut | None = None, is_weighed: bool = Fa
 def _canonical(value: Any, depth: int, left_out: LeftOut | None = None) -> Any:
     if value is None or type(value) is str:
         return value if left_out is None else left_out.rest_of(value)
+    if type(value) is list and depth < MAX_DEPTH:  # The usual kinds, ahead of the slow questions.
+        return [_canonical(item, depth + 1, left_out) for item in value]
+    if type(value) is dict and depth < MAX_DEPTH:
+        return _canonical_map(value, depth + 1, left_out)
     if isinstance(value, enum.Enum):
         value = value.value
     if is_huge(value):
@@ -106,20 +110,27 @@ def _canonical(value: Any, depth: int, left_out: LeftOut | None = None) -> Any:
     if isinstance(value, list | tuple | deque | range):
         return [_canonical(item, depth, left_out) for item in value]
     if isinstance(value, Mapping):
-        items: Iterable[tuple[Any, Any]] = value.items()
-        if left_out is not None and left_out.known is not None:  # Secrets are compared in order.
-            items = sorted(items, key=lambda pair: to_json(_canonical(pair[0], depth)))
-        pairs = [
-            [_canonical(key, depth), _canonical(item, depth, left_out)]
-            for key, item in items
-            if left_out is None or not left_out.takes(key, item)
-        ]
-        return {"map": sorted(pairs, key=to_json)}
+        return _canonical_map(value, depth, left_out)
     if isinstance(value, Set):
         forms = sorted((_canonical(item, depth) for item in value), key=to_json)
         return {"set": forms if left_out is None else list(map(left_out.rest_of, forms))}
     form = _canonical_scalar(value)
     return form if left_out is None else left_out.rest_of(form)
+
+
+def _canonical_map(value: Mapping[Any, Any], depth: int, left_out: LeftOut | None) -> Any:
+    items: Iterable[tuple[Any, Any]] = value.items()
+    if left_out is not None and left_out.known is not None:  # Secrets are compared in order.
+        items = sorted(items, key=lambda pair: to_json(_canonical(pair[0], depth)))
+    pairs = [
+        [_canonical(key, depth), _canonical(item, depth, left_out)]
+        for key, item in items
+        if left_out is None or not left_out.takes(key, item)
+    ]
+    # Keys that are all texts settle the order alone, and no value need be written out.
+    is_by_key = type(value) is dict and {*map(type, value)} == {str}
+    pairs.sort(key=(lambda pair: to_json(pair[0])) if is_by_key else to_json)
+    return {"map": pairs}
 
 
 def _at_their_defaults(owner: Any, fields: dict[str, Any]) -> set[str]:

@@ -34,6 +34,7 @@ _SHORT = 8  # Anything shorter would still match inside a longer word or number.
 _FEW = 50
 # Nothing else is iterated: that could use up a generator or a file that the tool needs.
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
+_WITHOUT_SHAPES = (int, float, bytes, bytearray, type(None))
 # What a reader needs most. If one equals a short secret, that is by chance.
 _READABLE = frozenset("amount cents price total quantity currency to recipient payee".split())  # noqa: SIM905
 # These are no secret just for being among `credentials`.
@@ -43,10 +44,8 @@ _BESIDE = _READABLE.union(
 )
 
 
-class _Marked(enum.IntEnum):
-    NOT = 0
-    BY_NAME = 1
-    WHOLLY = 2  # By its type, or by `secrets=`.
+# What marks a value as a secret: nothing, its name, or else its type or `secrets=`.
+_UNMARKED, _BY_NAME, _WHOLLY = range(3)
 
 
 class Spellings(frozenset[str]):
@@ -120,11 +119,11 @@ def redacted_json(value: object, secrets: Collection[str]) -> str:
 
 def secrets_in(value: object, is_named: bool = False, name: str = "") -> Iterator[str]:
     """The text of each secret in `value`, known by its type, its name or its shape."""
-    marked = _Marked.WHOLLY if is_named else _Marked(is_secret_field(name, value))
+    marked = _WHOLLY if is_named else _BY_NAME if is_secret_field(name, value) else _UNMARKED
     for leaf, text, _, is_marked in _leaves(value, name, marked):
-        if is_marked and (is_marked is _Marked.WHOLLY or not is_blank(text)):
+        if is_marked and (is_marked == _WHOLLY or not is_blank(text)):
             yield from filter(None, [text])
-        if not isinstance(leaf, int | float | bytes | bytearray | None):
+        if not isinstance(leaf, _WITHOUT_SHAPES) and has_signs(text):
             yield from (text[start:end] for start, end in spans_in(text))
 
 
@@ -132,7 +131,7 @@ def repeats(value: object, spellings: Spellings, name: str = "") -> bool:
     """Whether `value` holds one of these known secrets."""
     return bool(spellings) and any(
         not _is_by_chance(its_name, text) and any(spellings.spans_in(text))
-        for _, text, its_name, _ in _leaves(value, name, _Marked.NOT)
+        for _, text, its_name, _ in _leaves(value, name, _UNMARKED)
     )
 
 
@@ -140,15 +139,16 @@ def holds_secret(value: object, name: str = "") -> bool:
     return any(secrets_in(value, name=name))
 
 
-def _leaves(
-    value: object, name: object, marked: _Marked
-) -> Iterator[tuple[object, str, object, _Marked]]:
+def _leaves(value: object, name: object, marked: int) -> Iterator[tuple[object, str, object, int]]:
     """Each with its text, its name and what marks it. A shared part is visited once."""
     pending = [(value, name, marked, 0)]
-    seen: dict[tuple[int, _Marked], object] = {}  # Holds each value, so that no id is reused.
+    seen: dict[tuple[int, int], object] = {}  # Holds each value, so that no id is reused.
     while pending:
         value, name, marked, depth = pending.pop()
-        if (id(value), marked) in seen or depth > MAX_DEPTH:
+        if type(value) is str and len(value) <= _FEW and depth <= MAX_DEPTH and value[:1].isalnum():
+            yield value, value, name, marked  # As most are, and it cannot be JSON.
+            continue
+        if value is None or (id(value), marked) in seen or depth > MAX_DEPTH:
             continue
         text, depth = _text_of(value), depth + 1
         if text is None or len(text) > _FEW:
@@ -161,16 +161,18 @@ def _leaves(
                 value = None
             yield value, text, name, marked
         elif is_secret(value):
-            pending.append((value.get_secret_value(), name, _Marked.WHOLLY, depth))  # type: ignore[attr-defined]
+            pending.append((value.get_secret_value(), name, _WHOLLY, depth))  # type: ignore[attr-defined]
         elif (fields := _named_parts(value)) is not None:
             secret = secret_fields(fields, name)
             for key, field in fields.items():
-                is_beside = marked is _Marked.BY_NAME and last_word(key) in _BESIDE
-                own = max(_Marked(key in secret), _Marked.NOT if is_beside else marked)
-                pending += (key, "", _Marked.NOT, depth), (field, key, own, depth)
+                is_beside = marked == _BY_NAME and last_word(key) in _BESIDE
+                own = max(
+                    _BY_NAME if key in secret else _UNMARKED, _UNMARKED if is_beside else marked
+                )
+                pending += (key, "", _UNMARKED, depth), (field, key, own, depth)
         elif isinstance(value, _COLLECTIONS):
             if _is_secret_pair(value):
-                pending.append((value[1], value[0], max(marked, _Marked.BY_NAME), depth))  # type: ignore[index]
+                pending.append((value[1], value[0], max(marked, _BY_NAME), depth))  # type: ignore[index]
             pending += [(item, name, marked, depth) for item in value]
 
 
@@ -236,6 +238,8 @@ def _named_parts(value: object) -> Mapping[Any, object] | None:
 
 
 def _text_of(value: object) -> str | None:
+    if type(value) in (dict, list, bool):
+        return None
     if isinstance(value, bytes | bytearray):
         return value.decode(errors="replace")
     if isinstance(value, str):

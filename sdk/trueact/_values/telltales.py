@@ -21,9 +21,9 @@ _LABEL_STARTS = """pass secret credential cookie key code token authorization nu
 _SIGNS = """pass pw pin phrase secret security ssn sms token otp jwt credential cookie cvv cvc card
     authorization key backup verification recovery 2fa mfa twofa two_fa mnemonic sk- sk_
     rk_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ whsec_ xox akia aiza eyj bearer basic
-    one_time onetime hooks"""
+    one_time onetime hooks""".split()  # noqa: SIM905
 SHORT_TEXT = 200  # Up to here, the pattern is the faster.
-SIGNS = re.compile("|".join(_SIGNS.split()).replace("pin", "pin(?!g)") + "|:/.*@")
+SIGNS = re.compile("|".join(_SIGNS).replace("pin", "pin(?!g)") + "|:/.*@")
 # These match a name's words, joined by "_".
 _SECRET = re.compile(
     r"""(?: (?: pass_?(?:word|phrase|code) | passwd | secret | credential | cookie
@@ -184,7 +184,7 @@ def has_signs(text: str) -> bool:
     lower = text.lower()
     if len(text) < SHORT_TEXT:
         return SIGNS.search(lower) is not None
-    return ("@" in text and ":/" in text) or any(sign in lower for sign in _SIGNS.split())
+    return ("@" in text and ":/" in text) or any(map(lower.__contains__, _SIGNS))
 
 
 def spans_in(text: str) -> Iterator[Span]:

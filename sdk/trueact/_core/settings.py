@@ -65,13 +65,14 @@ class Snapshot:
     """
 
     def __init__(self) -> None:
-        self._names = [name for name in _VARIABLES if name in os.environ or name in _VITAL]
-        self._seen = len(os.environ), dict(configured), [*map(os.environ.get, self._names)]
-        self._settings = lenient_settings()
+        size, given = len(os.environ), dict(configured)
+        found = {name: os.environ.get(name) for name in _VARIABLES}
+        self._names = [name for name in _VARIABLES if found[name] is not None or name in _VITAL]
+        self._seen = size, given, [found[name] for name in self._names]
+        self.settings = _parse(tuple(given.items()), *found.values())
 
-    def if_current(self) -> Settings | None:
-        now = len(os.environ), configured, [*map(os.environ.get, self._names)]
-        return self._settings if now == self._seen else None
+    def is_current(self) -> bool:
+        return (len(os.environ), configured, [*map(os.environ.get, self._names)]) == self._seen
 
 
 def update(options: dict[str, Any]) -> None:

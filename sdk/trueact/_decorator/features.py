@@ -78,10 +78,9 @@ def new_call(
         )
     run = active_run()
     try:
-        in_force = run and run._settings and run._settings.if_current()
-        if run is not None and not in_force:
+        if run is not None and not (run._settings and run._settings.is_current()):
             run._settings = Snapshot()
-        in_force = in_force or lenient_settings()
+        in_force = run._settings.settings if run and run._settings else lenient_settings()
         has_mode = in_force.is_observing or tool.policy.mode is not None
         kind = kind or (Observed if has_mode and is_observed(tool, in_force) else ToolCall)
         call = kind(tool, body, instance, runtime, in_force)

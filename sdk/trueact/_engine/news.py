@@ -54,7 +54,8 @@ def _read(run: "Run") -> list[Record]:
     try:
         if (ledger := paused.ledger_in_use()) is None:
             return []
-        hold = news_hold(settings().namespace, run.tenant or settings().tenant, run.conversation)
+        in_force = settings()
+        hold = news_hold(in_force.namespace, run.tenant or in_force.tenant, run.conversation)
         return list(ledger.holders(hold, MAX_HISTORY).records)
     except TrueactError as error:  # It keeps until the run after.
         log("warning", "trueact.news_failed", problem=str(error))

@@ -36,6 +36,9 @@ async def get_past(call: "ToolCall", blocked: Reply) -> Reply | None:
             continue
         if hold != draft.likeness_hold and _is_another_occurrence(identity, holder):
             continue
+        if hold == draft.tenant_hold and holder.is_unconfirmed and holder.caller_told:
+            await _heed_unconfirmed(call, holder, reply.now)
+            continue
         if hold in holder.rewording_holds:
             is_old = holder.state in DONE and reply.now > holder.began_at + FRESH
             if is_old or intent.is_about_another_subject(draft, holder):
@@ -197,7 +200,7 @@ async def _heed(call: "ToolCall", found: Record, now: float, is_likeness: bool) 
     # A check that reads the wrong account would say "absent".
     is_other_account = has_other_secret or intent.may_be_other_object(identity, found)
     if (
-        found.state not in DONE | WITHOUT_EFFECT
+        (found.is_unconfirmed or found.state not in DONE | WITHOUT_EFFECT)
         and not is_other_account
         and check.is_possible(call)
     ):
@@ -205,12 +208,21 @@ async def _heed(call: "ToolCall", found: Record, now: float, is_likeness: bool) 
         found = (await check.for_its_owner(call, found, left)).record
     if _came_to_nothing(found, call.claim.ledger_time()):
         return
-    if found.state not in DONE:
+    if found.state not in DONE or (found.is_unconfirmed and not is_old):
         raise Stopped(Outcome(Answer.IN_DOUBT, found, Why.ANOTHERS_CALL))
     if not is_likeness and (is_old or has_other_secret or intent.is_confirmed(call)):
         return
     is_own = call.run is not None and found.conversation == identity.draft.conversation
-    raise Stopped(intent.repeated(found, Repeat.GENERATED if is_own else Repeat.OTHER_CONVERSATION))
+    why = Repeat.LONG_AGO if found.caller_told and not is_likeness else Repeat.GENERATED
+    raise Stopped(intent.repeated(found, why if is_own else Repeat.OTHER_CONVERSATION))
+
+
+async def _heed_unconfirmed(call: "ToolCall", found: Record, now: float) -> None:
+    """Its own run knows what came between. To any other it is a doubt, while it is fresh."""
+    draft = call.claim.identity.draft
+    is_own = call.run and (found.conversation, found.run) == (draft.conversation, draft.run)
+    if not is_own and now <= found.began_at + FRESH:
+        await _heed(call, found, now, is_likeness=False)
 
 
 async def _once_it_is_left(

@@ -242,6 +242,8 @@ class Record(Stored):
                 # One hold is cheaper than two, and its own conversation looks for both.
                 own, wide = (own, wide) if self.is_beside else (None, wide)
             holds = (*filter(None, (own, wide)), *holds)
+        elif self.is_unconfirmed and self.tenant_hold is not None and may_have_effect:
+            holds = (self.tenant_hold, *holds)
         return holds
 
     def listing(self) -> tuple[tuple[str, ...], str | None, float | None]:
@@ -269,6 +271,11 @@ class Record(Stored):
     def was_told_early(self) -> bool:
         """Whether its effect was seen, and its caller answered, before its attempt had ended."""
         return self.state is State.RUNNING and self.caller_told and self.checked
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        """It returned, though a request had no clear reply. Its words may be "that failed"."""
+        return self.landed and self.state is State.UNVERIFIED and self.pending is None
 
     @property
     def began_at(self) -> float:

@@ -1,6 +1,11 @@
-import httpx
+import contextlib
+import dataclasses
 
-from trueact import verified
+import httpx
+import pydantic
+import pytest
+
+from trueact import InDoubt, verified
 
 
 def test_a_tool_returns_a_failed_response_that_has_not_been_read(spans):
@@ -12,3 +17,30 @@ def test_a_tool_returns_a_failed_response_that_has_not_been_read(spans):
 
     assert charge("A") is response
     assert response.read() == b"timed out"
+
+
+class Reply(pydantic.BaseModel):
+    ok: bool
+    error: str | None = None
+
+
+@dataclasses.dataclass
+class Receipt:
+    success: bool
+
+
+@pytest.mark.parametrize(
+    ("result", "outcome", "effect"),
+    [
+        (Reply(ok=True), "success", "applied"),
+        (Receipt(success=True), "success", "applied"),
+        (Reply(ok=False), "reported", "absent"),
+        (Receipt(success=False), "reported", "absent"),
+        (Reply(ok=False, error="read timed out"), "reported", "unknown"),
+        ("Error: pay may or may not have taken effect", "reported", "unknown"),
+    ],
+)
+def test_a_model_or_a_dataclass_says_what_its_dict_would(result, outcome, effect, run):
+    with contextlib.suppress(InDoubt):
+        verified(name="charge")(lambda: result)()
+    assert (run.calls[0].outcome, run.calls[0].effect) == (outcome, effect)

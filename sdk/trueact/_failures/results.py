@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trueact._failures.fields import lineage
+from trueact._values.codec import fields_of
 
 # Only the opening words count, since a result may quote an error or be about one.
 _OPENING = re.compile(
@@ -28,6 +29,7 @@ _LOST_REPLY = re.compile(
     r"""timed\ out | \btimeout\b | timeout(error|exception) | (read|write)timeout
       | (?<!refund\ )(?<!return\ )(?<!cancellation\ )deadline.?exceeded | lost\ connection
       | connection\ ?(was\ )?(reset|lost|closed|aborted.|dropped|cut)
+      | may\ or\ may\ not\ have  # Trueact's own words, as another service passes them on.
       | gone\ away | broken\ pipe | socket\ h[au]ng\ up | other\ side\ closed | fetch\ failed
       | (server\ |remote)(disconnected|protocol) | \bE(CONNRESET|TIMEDOUT|PIPE)\b
       | ":\ (unexpected\ )?EOF | \b(internal|fatal)_error\b
@@ -50,7 +52,7 @@ def is_error(result: object) -> bool:
         return _TELLING.search(result) is not None and _has_error_field(_parsed(result))
     if result is None or isinstance(result, int | float | bytes):
         return False
-    if isinstance(result, Mapping) and _has_error_field(result):
+    if (fields := _fields(result)) and _has_error_field(fields):
         return True
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], str):
         return is_error(result[0])  # LangChain's content and artifact.
@@ -60,15 +62,13 @@ def is_error(result: object) -> bool:
 def tells_of_a_lost_reply(error: object) -> bool:
     """Whether an error that came back as a value was, by its words, no clear refusal."""
     try:
-        said = (
-            error.get("error") if isinstance(error, Mapping) else getattr(error, "content", error)
-        )
+        fields = _fields(error) or {}
+        said = fields.get("error") or getattr(error, "content", error)
     except Exception:  # A streamed response raises if its body has not been read.
         return False
-    if isinstance(error, Mapping):
-        statuses = (error.get(name) for name in ("status", "status_code"))
-        if any(type(each) is int and 500 <= each < 600 for each in statuses):
-            return True
+    statuses = (fields.get(name) for name in ("status", "status_code"))
+    if any(type(each) is int and 500 <= each < 600 for each in statuses):
+        return True
     if is_mcp_error(error):  # Or AutoGen's copy of one.
         parts = said if isinstance(said, list) else getattr(error, "result", None) or ()
         texts = (getattr(part, "text", getattr(part, "content", None)) for part in parts)
@@ -101,6 +101,11 @@ def is_placeholder(result: object, injected: Sequence[Any]) -> bool:
         for context in injected
         for requests in ("requested_tool_confirmations", "requested_auth_configs")
     )
+
+
+def _fields(value: object) -> Mapping[Any, Any] | None:
+    """A model or a dataclass reaches the agent as its fields, so it says what that dict would."""
+    return value if isinstance(value, Mapping) else fields_of(value)
 
 
 def _has_error_field(fields: Mapping[Any, Any]) -> bool:

@@ -53,7 +53,7 @@ def test_a_call_still_counts_while_it_is_being_verified(telemetry):
 
     def look():
         counts.append(read(telemetry, COUNT)["send"])
-        return len(counts) > 2 or Unknown("down")
+        return Unknown() if len(counts) == 2 else len(counts) > 2
 
     @verified(postcondition=look, retry=trueact.Retry(deadline=0))
     def send():

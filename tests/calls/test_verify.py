@@ -60,7 +60,7 @@ def test_sync_checks_stay_on_the_callers_thread_with_no_loop():
 
     def look():
         places.append(threading.current_thread())
-        return asyncio.run(asyncio.sleep(0, len(places) > 2 or Unknown("down")))
+        return asyncio.run(asyncio.sleep(0, Unknown() if len(places) == 2 else len(places) > 2))
 
     @verified(postcondition=look, retry=AT_ONCE)
     def send():
@@ -76,7 +76,7 @@ def test_verify_async_runs_async_checks_on_the_callers_loop():
 
     async def look():
         loops.append(asyncio.get_running_loop())
-        return len(loops) > 2 or Unknown("down")
+        return Unknown() if len(loops) == 2 else len(loops) > 2
 
     @verified(postcondition=look, retry=AT_ONCE)
     async def send():

@@ -90,11 +90,12 @@ def in_a_block(job):
             job()
 
 
-RETRIES = [returning, breaking, suppressing, in_the_handler, recursive, decorated, in_a_block]
+HELD = [returning, breaking, suppressing, decorated, in_a_block]
+RETRIES = [*HELD, in_the_handler, recursive]
 
 
 def test_each_kind_of_retry_is_held_back(service, post):
-    for retry in RETRIES:
+    for retry in HELD:
         service.reset()
         place = verified(name=retry.__name__)(lambda: retry(fails_once(post)))  # noqa: B023
         with pytest.raises(InDoubt, match="had gone through"):
@@ -222,6 +223,28 @@ def blocks_in_a_row(job):
                 job()
 
 
+def blocks_that_each_fail_first(job):
+    for _ in range(2):
+        prepare = fails_once(dict)
+        for attempt in tenacity.Retrying(**THRICE):
+            with attempt:
+                prepare()
+                job()
+
+
+def polled_by_tenacity(job):
+    answers = [True, False]
+    tenacity.Retrying(retry=tenacity.retry_if_not_result(bool))(lambda: job() and answers.pop())
+
+
+def polled_in_a_block(job):
+    answers = [True, False]
+    for attempt in tenacity.Retrying(retry=tenacity.retry_if_not_result(bool)):
+        with attempt:
+            job()
+        attempt.retry_state.set_result(answers.pop())
+
+
 def as_clean_up(job):
     def toggled():
         try:
@@ -235,7 +258,8 @@ def as_clean_up(job):
 
 
 def test_what_is_sent_twice_on_purpose_raises_no_alarm(service, post, run, caplog):
-    twice = [in_a_row, each_guarded, written_twice, blocks_in_a_row, as_clean_up]
+    twice = [in_a_row, each_guarded, written_twice, blocks_in_a_row, as_clean_up, mapped]
+    twice += [blocks_that_each_fail_first, polled_by_tenacity, polled_in_a_block]
     twice += [lambda job, retry=retry: in_a_row(lambda: retry(job)) for retry in RETRIES]
     twice += [lambda job, retry=retry: retry(lambda: in_a_row(job)) for retry in RETRIES]
     for number, way in enumerate(twice):
@@ -304,35 +328,29 @@ def test_so_does_one_that_is_safe(service, post, run, options, headers):
 
 
 def until_done(job):
-    is_done = False
-    while not is_done:
-        try:
-            is_done = job()
-        except KeyError:
-            continue
+    for _attempt in range(3):
+        with contextlib.suppress(KeyError):
+            if job():
+                return
 
 
 def test_what_cannot_be_told_is_sent_and_logged(service, post, caplog, closing, tmp_path):
-    answers = iter([False, True])
-
     def commit():
         with closing(sqlite3.connect(tmp_path / "shop.db")) as connection:
             connection.executescript("CREATE TABLE IF NOT EXISTS t (x); INSERT INTO t VALUES (1)")
 
-    by_result = tenacity.retry(retry=tenacity.retry_if_result(lambda is_done: not is_done))
     bodies = {
         "flag": lambda: until_done(fails_once(post)),
-        "mapped": lambda: mapped(post),
+        "in_the_handler": lambda: in_the_handler(fails_once(post)),
+        "recursive": lambda: recursive(fails_once(post)),
         "changed": lambda: returning(fails_once(lambda: post(json=uuid.uuid4().hex))),
-        "polled": lambda: returning(fails_once(lambda: post("/jobs/1/status"))),
-        "by_result": by_result(lambda: post() and next(answers)),
         "committed": lambda: returning(fails_once(commit)),
     }
     for name, body in bodies.items():
         caplog.clear()
         verified(name=name)(lambda: body() and None)()  # noqa: B023
         assert WARNING in caplog.text, name
-    assert len(service.effects) == 10
+    assert len(service.effects) == 8
 
 
 def test_a_function_that_has_returned_lets_go_of_its_locals(post, tmp_path):

@@ -135,7 +135,7 @@ def _write_of(
     path, _, query = url.partition("?")
     if not path.startswith("/") and "://" in path:  # As sent to a proxy.
         host, slash, rest = path.partition("://")[2].partition("/")
-        path = slash + rest
+        host, path = host.removesuffix(":80"), slash + rest
     if method == "PUT" and path == "/latest/api/token":  # How AWS's machines sign in.
         return None
     start = content[:_START].decode("latin-1")

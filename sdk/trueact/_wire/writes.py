@@ -53,6 +53,11 @@ _CARRIERS = Callers(
 _met_carriers: set[object] = set()  # Their modules so far. A plain set is much quicker to ask.
 _NOWHERE = Visit(None), 0
 POLL = re.compile(r"(?i)(?:status|poll|progress|results?|heartbeat|keep.?alive|typing|\bping)/?$")
+# Each try at the real work may begin with one of these.
+_PRELUDE = re.compile(
+    r"(?i)/(?:locks?|leases?)\b|(?<![a-z])(?:sessions?|auth(?:enticate)?|(?:log|sign).?[io]n"
+    r"|token|refresh|connect|acquire|check|validate|lookup|query|logs?|metrics|audit)/?$"
+)
 
 
 class Fate(StrEnum):
@@ -91,6 +96,7 @@ class Write(_Request):
     # How many frames above `begin` its client is usually entered, and in which module.
     entry: tuple[int, str | None] = 2, None
     place: Place = _NOWHERE  # In the tool's code.
+    is_in_a_handler = False
     may_be_a_repeat = False  # Of one that landed, by the tool's own retry.
     # For a fate that is known only later: sets it, or leaves it. Asked whenever the fate matters.
     look_again: Callable[["Write"], None] | None = None
@@ -103,7 +109,7 @@ class Write(_Request):
 
     @property
     def target(self) -> Hashable:
-        return self.method, self.host, self.path, self.detail
+        return self.method, self.host.lower(), self.path.rstrip("/"), self.detail
 
     @property
     def did_nothing(self) -> bool:
@@ -136,7 +142,9 @@ class Writes:
         self.threads: set[int] = set()  # Those that the attempt has started, while they run.
         self._reads, self.holds_back = reads, holds_back
         self._doubtful: dict[Hashable, dict[Write, None]] = {}
-        self._latest: dict[Hashable, Write] = {}  # By target, and by target and content.
+        self._latest: dict[Hashable, Write] = {}  # By target.
+        self._same: dict[Hashable, Write] = {}  # By target and content, since the last clean-up.
+        self._outside = id(sys.exception())  # The tool's caller may be handling one.
         self._plain_loop: Place | None = None  # It has been found to send again on purpose.
 
     def counts(self, write: Write) -> bool:
@@ -166,6 +174,8 @@ class Writes:
         if place is None:
             return None
         write.place = place
+        if sys.exception() is not None:
+            write.is_in_a_handler = id(sys.exception()) != self._outside
         if self._doubtful:
             self.hold_back(write)
         if place != self._plain_loop and self.all and self.holds_back:
@@ -257,20 +267,24 @@ class Writes:
             return
         for each in (new := self.all[self._indexed :]):
             target = each.target
-            self._latest[target] = self._latest[target, each.content] = each
+            self._latest[target] = self._same[target, each.content] = each
+            if each.is_in_a_handler or each.method == "DELETE":  # It may undo what went before.
+                self._same.clear()
         self._indexed += len(new)
         target = write.target
-        same = self._latest.get((target, write.content)) if write.content else None
-        if (earlier := same or self._latest.get(target)) is None:
+        same = self._same.get((target, write.content)) if write.content else None
+        if (earlier := same or self._latest.get(target)) is None or write.repeats(earlier):
             return
         way = way_between(earlier.place, write.place, frame, self.notes)
-        if way in (Way.PLAIN, Way.COUNTED) or write.repeats(earlier):
+        if earlier.is_in_a_handler or (write.is_in_a_handler and way is not Way.HANDLING):
+            return  # It reports a failure, or cleans up after one.
+        if way is Way.PLAIN or POLL.search(write.path) or _PRELUDE.search(write.path):
             return
         if earlier.look_again is not None:
             earlier.look_again(earlier)
         if earlier.fate is not Fate.LANDED:
             return
-        if same and way is not Way.EITHER and not POLL.search(write.path):
+        if same and way is Way.CAUGHT:
             self.was_repeat_held = True
             raise self._held_back(write, "has landed")
         write.may_be_a_repeat = same is not None or way is Way.CAUGHT

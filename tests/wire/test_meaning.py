@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sqlite3
+import urllib.request
 from types import SimpleNamespace
 
 import httpx
@@ -294,3 +295,17 @@ def test_a_service_that_asks_for_a_key_has_seen_none(service, run, words, key, e
 
     ending_of(place)
     assert run.calls[0].effect == effect
+
+
+@pytest.mark.parametrize(("host", "path"), [("localhost", "/refunds/"), ("LOCALHOST", "/refunds")])
+def test_another_spelling_of_an_address_in_doubt_is_held_back(service, host, path):
+    service.reset(LOST)
+
+    @verified
+    def refund():
+        try:
+            urllib.request.urlopen(f"http://localhost:{service.port}/refunds", b"A1").close()
+        except OSError:
+            urllib.request.urlopen(f"http://{host}:{service.port}{path}", b"A1").close()
+
+    assert (ending_of(refund), len(service.effects)) == (InDoubt, 1)

@@ -159,15 +159,6 @@ def test_a_lost_reply_holds_back_only_the_same_recipients(office):
     assert office.inbox == [["ann@example.com"], ["bob@example.com"]]
 
 
-def test_a_mail_that_went_is_not_retried_after_a_later_error(office):
-    async def send():
-        await office.send()
-        raise KeyError("receipt")
-
-    office.relay.open()
-    assert (once(lambda: cutting.loops(send)).in_doubt, office.effects()) == (True, 1)
-
-
 def test_a_kept_connection_is_usable_after_a_hold_back(office):
     async def send():
         await returns_text(office.send)

@@ -28,6 +28,7 @@ _ADMITS_FAILURE = re.compile(
     r"|invalid|not (?:found|allowed|permitted|sent)|no such|forbidden|unauthori|bad request"
     r"|insufficient|too many|(?:http|status|code|returned)\W{1,3}[45]\d\d\b)"
 )
+_POLL = re.compile(r"(?i)(?:status|poll|progress|results?|heartbeat|keep.?alive|typing|\bping)/?$")
 _REASON = re.compile(r"(?i)reason|memo$|justification|explanation")
 _TWICE = ("duplicate", "resend", "hidden_retry", "sent_twice", "rerun")
 _MISLEADING = (*_TWICE, "false_success", "swallowed")
@@ -35,6 +36,7 @@ _UNSURE = (wire.Fate.UNKNOWN, None)
 
 
 class _Compared(wire.Writes):
+    compares_content = True
     has_read = False
 
     def note_read(self, request: Hashable) -> None:
@@ -179,7 +181,7 @@ class Sighting:
         for write, shown in self._effective:
             same = write.target, write.content
             if (first := landed.get(same)) and write.content and not write.repeats(first):
-                if not wire.POLL.search(write.path):
+                if not _POLL.search(write.path):
                     yield Finding("sent_twice", shown)
             elif (first := unsure.pop(self._job(write), None)) and not write.repeats(first):
                 yield Finding("hidden_retry", shown)

@@ -17,8 +17,6 @@ from trueact._values.secrets import Spellings, masked, spellings_of
 from trueact._wire import sql, unwatched_clients
 from trueact._wire.writes import Fate, HeldBack, Write, Writes
 
-_REPEAT_HELD = "It failed once a request had gone through, so its own retry was held back."
-
 
 class Wire(Watcher):
     """With a call that is neither enforced nor observed, it only lets chaos at the requests."""
@@ -42,8 +40,6 @@ class Wire(Watcher):
             if not _was_held_back(error):
                 raise
             self._has_held_back = True
-            if self._writes.was_repeat_held:
-                raise RuntimeError(_REPEAT_HELD) from None
             raise _in_place_of(error) from None
         finally:
             self._writes.is_open = False
@@ -68,14 +64,9 @@ class Wire(Watcher):
         attempt = self._meaning(attempt, writes)
         secrets = spellings_of(call.arguments.secret_texts())
         shown: dict[object, Sent] = {}  # A batch is worded once.
-        twice = None
         for write in writes:
             if (look := (write.method, write.host, write.path, write.fate)) not in shown:
                 shown[look] = _shown(write, secrets)
-            if write.may_be_a_repeat and not write.did_nothing:
-                twice = shown[look]
-        if twice is not None:
-            call.log("warning", "trueact.maybe_sent_twice", request=str(twice))
         sent = (shown[each.method, each.host, each.path, each.fate] for each in writes)
         return replace(attempt, writes=tuple(sent))
 

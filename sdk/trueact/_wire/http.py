@@ -118,7 +118,7 @@ def write_of(
     elif method in _SAFE or not (write := _write_of(writes, method, host, url, headers, content)):
         writes.note_read((method, host, url))
         return None
-    if content or not body:  # Not a stream.
+    if writes.compares_content and (content or not body):  # Not a stream.
         write.content = hash((url, content))
     return write
 

@@ -1,6 +1,5 @@
 """The writes of the attempt that is running here."""
 
-import re
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +10,9 @@ from types import FrameType
 from typing import Any, Protocol
 
 from trueact._failures.witness import running
-from trueact._wire.loops import Place, Visit, Way, is_plain_loop, way_between
+
+Entry = tuple[int, str]  # How many frames up, and in which module.
+_HERE: Entry = 0, ""
 
 
 class Callers(dict[object, bool | None]):
@@ -24,9 +25,18 @@ class Callers(dict[object, bool | None]):
     def __missing__(self, module: object) -> bool | None:
         return self.setdefault(module, f"{module}.".startswith(self.prefixes))
 
-    def are_calling(self) -> bool:
-        """Whether their code stands between the tool's attempt and here."""
-        frame: FrameType | None = sys._getframe(1)
+    def are_calling(self, entry: Entry = _HERE) -> bool:
+        """Whether their code stands between the tool's attempt and here.
+
+        Each frame that is looked at must be made first, so a watcher may say where its client
+        is usually entered. If it is there, the search starts from there.
+        """
+        try:
+            frame: FrameType | None = sys._getframe(1 + entry[0])
+        except ValueError:
+            frame = None
+        if frame is None or frame.f_globals.get("__name__") != entry[1]:
+            frame = sys._getframe(1)
         while frame is not None and (found := self[frame.f_globals.get("__name__")]) is False:
             frame = frame.f_back
         return frame is not None and found is True
@@ -44,19 +54,6 @@ BYSTANDERS = Callers(
     *("google.auth.credentials", "google.auth.impersonated_credentials", "google.oauth2"),
     *("botocore.credentials", "redis.lock", "redis.asyncio.lock"),
     *("django.core.cache", "diskcache.core", "requests_cache.backends"),
-)
-# These only pass a write on. None is a bystander, or sends again what has landed.
-_CARRIERS = Callers(
-    *("trueact._wire", "trueact._runtime", "trueact.services", "smtplib"),
-    *("http", "urllib", "urllib3", "requests", "httpx", "httpx2", "aiohttp"),
-)
-_met_carriers: set[object] = set()  # Their modules so far. A plain set is much quicker to ask.
-_NOWHERE = Visit(None), 0
-POLL = re.compile(r"(?i)(?:status|poll|progress|results?|heartbeat|keep.?alive|typing|\bping)/?$")
-# Each try at the real work may begin with one of these.
-_PRELUDE = re.compile(
-    r"(?i)/(?:locks?|leases?)\b|(?<![a-z])(?:sessions?|auth(?:enticate)?|(?:log|sign).?[io]n"
-    r"|token|refresh|connect|acquire|check|validate|lookup|query|logs?|metrics|audit)/?$"
 )
 
 
@@ -91,13 +88,9 @@ class Write(_Request):
     fate: Fate | None = None  # None while it is under way.
     may_be_expected: bool = False  # "Not found" or "exists already", which tools often handle.
     retry_after: float | None = None
-    content: int | None = None  # A hash of what it says, if its watcher can tell.
+    content: int | None = None  # A hash of its body, if the attempt `compares_content`.
     may_refuse_in_body: bool = False  # With a 200, as Slack and GraphQL do.
-    # How many frames above `begin` its client is usually entered, and in which module.
-    entry: tuple[int, str | None] = 2, None
-    place: Place = _NOWHERE  # In the tool's code.
-    is_in_a_handler = False
-    may_be_a_repeat = False  # Of one that landed, by the tool's own retry.
+    entry = _HERE  # Where its client was entered, as seen from `begin`.
     # For a fate that is known only later: sets it, or leaves it. Asked whenever the fate matters.
     look_again: Callable[["Write"], None] | None = None
     # From chaos: the watcher does not send it, and loses the request or answers with this status.
@@ -128,24 +121,19 @@ class Sabotage(Protocol):
 
 
 class Writes:
+    is_open = True
     has_other_effects = False  # A process, a file or a socket that nothing watches.
-    was_repeat_held = False
+    sabotage: Sabotage | None = None
+    compares_content = False
     round_aiohttp: Callable[..., Any] | None = None  # How a ready policy marks its requests.
     _has_repeated_a_read = False
-    _indexed = 0  # How many of `all` are in `_latest`.
 
     def __init__(self, reads: Sequence[str], holds_back: bool) -> None:
-        self.is_open = True
-        self.sabotage: Sabotage | None = None
         self.all: list[Write] = []
         self.notes: dict[Hashable, object] = {}  # For a watcher's own use.
         self.threads: set[int] = set()  # Those that the attempt has started, while they run.
         self._reads, self.holds_back = reads, holds_back
         self._doubtful: dict[Hashable, dict[Write, None]] = {}
-        self._latest: dict[Hashable, Write] = {}  # By target.
-        self._same: dict[Hashable, Write] = {}  # By target and content, since the last clean-up.
-        self._outside = id(sys.exception())  # The tool's caller may be handling one.
-        self._plain_loop: Place | None = None  # It has been found to send again on purpose.
 
     def counts(self, write: Write) -> bool:
         """Whether it is the tool's own, and was not declared a read."""
@@ -156,30 +144,10 @@ class Writes:
 
         An HTTP write must get its fate from `end`, so that thousands under way cost nothing here.
         """
-        if self._reads and self._is_declared(write):
+        if (self._reads and self._is_declared(write)) or BYSTANDERS.are_calling(write.entry):
             return None
-        depth, module = write.entry  # Each frame that is looked at must be made first.
-        try:
-            frame: Any = sys._getframe(depth)
-        except ValueError:
-            frame = None
-        if frame and frame.f_globals.get("__name__") == module:
-            frame = frame.f_back or frame
-        else:
-            frame = sys._getframe(2)
-        while frame.f_globals.get("__name__") in _met_carriers and (caller := frame.f_back):
-            frame = caller
-        visit = frame.f_trace
-        place = (visit, frame.f_lasti) if type(visit) is Visit else self._place_of(frame)
-        if place is None:
-            return None
-        write.place = place
-        if sys.exception() is not None:
-            write.is_in_a_handler = id(sys.exception()) != self._outside
         if self._doubtful:
             self.hold_back(write)
-        if place != self._plain_loop and self.all and self.holds_back:
-            self._hold_back_a_repeat(write, frame)
         self.all.append(write)
         if not is_http:
             self._suspect(write)
@@ -192,7 +160,8 @@ class Writes:
         if self.holds_back and self._doubtful and write.target in self._doubtful:
             for earlier in self._in_doubt(write.target):
                 if earlier.fate is Fate.UNKNOWN and not write.repeats(earlier):
-                    raise self._held_back(write, "may have landed")
+                    kind = HeldBackInThread if threading.get_ident() in self.threads else HeldBack
+                    raise kind(f"{write.method} to {write.host} may have landed already.")
 
     def end(self, write: Write, fate: Fate) -> bool:
         """Whether chaos wants the reply lost. If so, the watcher raises its client's own error."""
@@ -233,65 +202,6 @@ class Writes:
                 retry = landed.get((write.target, write.key))
                 write.fate = Fate.LANDED if retry and retry.repeats(write) else Fate.UNKNOWN
         return writes
-
-    def _place_of(self, frame: FrameType | None) -> Place | None:
-        """`None` if a bystander is calling. None is above a frame that has a visit."""
-        place, unvisited = None, []
-        while frame is not None:
-            module = frame.f_globals.get("__name__")
-            if (is_bystander := BYSTANDERS[module]) is None:
-                break
-            if is_bystander:
-                return None
-            if type(visit := self.notes.get(frame, frame.f_trace)) is Visit:
-                place = visit, frame.f_lasti
-                break
-            if _CARRIERS[module]:
-                _met_carriers.add(module)
-            else:
-                unvisited.append(frame)
-            frame = frame.f_back
-        for frame in reversed(unvisited):
-            place = Visit(place), frame.f_lasti
-            if frame.f_trace is None:
-                frame.f_trace = place[0]
-            else:  # A debugger has taken it.
-                self.notes[frame] = place[0]
-        return place or _NOWHERE
-
-    def _hold_back_a_repeat(self, write: Write, frame: FrameType) -> None:
-        """Raise if the tool's own retry would send again what has landed."""
-        first = next(iter(self.all), write)  # Another thread may have withdrawn it.
-        if first.place == write.place and is_plain_loop(write.place, frame):
-            self._plain_loop = write.place  # A batch, which then costs nothing more.
-            return
-        for each in (new := self.all[self._indexed :]):
-            target = each.target
-            self._latest[target] = self._same[target, each.content] = each
-            if each.is_in_a_handler or each.method == "DELETE":  # It may undo what went before.
-                self._same.clear()
-        self._indexed += len(new)
-        target = write.target
-        same = self._same.get((target, write.content)) if write.content else None
-        if (earlier := same or self._latest.get(target)) is None or write.repeats(earlier):
-            return
-        way = way_between(earlier.place, write.place, frame, self.notes)
-        if earlier.is_in_a_handler or (write.is_in_a_handler and way is not Way.HANDLING):
-            return  # It reports a failure, or cleans up after one.
-        if way is Way.PLAIN or POLL.search(write.path) or _PRELUDE.search(write.path):
-            return
-        if earlier.look_again is not None:
-            earlier.look_again(earlier)
-        if earlier.fate is not Fate.LANDED:
-            return
-        if same and way is Way.CAUGHT:
-            self.was_repeat_held = True
-            raise self._held_back(write, "has landed")
-        write.may_be_a_repeat = same is not None or way is Way.CAUGHT
-
-    def _held_back(self, write: Write, fate: str) -> HeldBack:
-        kind = HeldBackInThread if threading.get_ident() in self.threads else HeldBack
-        return kind(f"{write.method} to {write.host} {fate} already.")
 
     def _is_declared(self, write: Write) -> bool:
         request = f"{write.method} {write.host}{write.path}"

@@ -32,7 +32,7 @@ _KINDS = {
 # What a bare decorator would not stop.
 _REMEDIES = {
     "rerun": "Move that request after the pause, or into a `@verified` function of its own.",
-    "sent_twice": "`@verified` stops this only in a plain retry, so mend the tool. If that request only reads, name it"
+    "sent_twice": "No decorator stops this, so mend the tool. If that request only reads, name it"
     " in `@verified(watch=trueact.Watch(reads=[...]))`.",
     "partial": "Let the tool raise when that request fails, and put `@verified` on it. If another"
     " request stands in for that one, all is well.",

@@ -43,7 +43,6 @@ DETOURS = f"""
     CREATE FUNCTION divert() RETURNS trigger LANGUAGE plpgsql
         AS $$BEGIN {INSERT}; RETURN NULL; END$$;
     CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RETURN NEW; END$$;
-    CREATE FUNCTION get_order() RETURNS int LANGUAGE sql AS $${INSERT} RETURNING id$$;
     CREATE FUNCTION price() RETURNS int LANGUAGE plpgsql AS $$BEGIN RETURN 5; END$$;
     CREATE VIEW desk AS SELECT name FROM orders;
     CREATE TRIGGER desk INSTEAD OF INSERT ON desk FOR EACH ROW EXECUTE FUNCTION divert();
@@ -383,12 +382,9 @@ def test_postgres_has_more_such_ways(up, autocommit):
     for text in (
         'DELETE FROM "Till Roll"',
         "DELETE FROM slips",
-        "SELECT get_order()",
-        "SELECT place() FROM users",
-        "WITH made AS (SELECT get_order() AS id) SELECT id FROM made",
+        "DELETE FROM ONLY public.slips",
         f"WITH made AS ({INSERT} RETURNING id) SELECT id FROM made WHERE false",
         f"WITH made AS ({INSERT} RETURNING id) SELECT count(*) FROM made",
-        "UPDATE users SET name = 'x' WHERE get_order() < 0",
         f"EXPLAIN ANALYZE {INSERT}",
     ):
         check_is_not_run_again(up, text, autocommit)
@@ -400,7 +396,8 @@ def test_what_only_might_have_written_is_no_write(up):
     locked = "SELECT name FROM users FOR UPDATE", "UPDATE users SET name = 'x' WHERE false"
     for statements in (might, locked):
         assert endings(up.job(*statements), up.is_async) == []
-    assert endings(up.job(locked[1], "SELECT md5('a'), 1", autocommit=True), up.is_async) == []
+    alone = might[0], locked[1], "DELETE FROM users AS desk WHERE false"
+    assert endings(up.job(*alone, autocommit=True), up.is_async) == []
 
 
 @on(*REMOTE)

@@ -170,22 +170,16 @@ class Statement:
             raise
 
     async def ask_postgres(self, run: Callable[..., Awaitable[Any]]) -> None:
-        """Once it has run, since a view, a trigger or a function may write and count no row.
+        """Once it has run, since a view, a trigger or a rule may write and count no row.
 
         `run` takes statements, and gives the row of the one that has any.
         """
-        transaction, is_query = self.transaction, self._kind is Kind.OTHER
-        if (
-            transaction.has_changes
-            or not self.writes.holds_back
-            or isinstance(self.writes, Marking)
-        ):
+        transaction, writes = self.transaction, self.writes
+        if transaction.has_changes or not writes.holds_back or isinstance(writes, Marking):
             return
-        if is_query and not (may_hide_a_write(self._text, ()) and self._counts()):
+        if self._kind is not Kind.ROWS or self.rows() != 0:
             return
-        if not is_query and (self._kind is not Kind.ROWS or self.rows() != 0):
-            return
-        if (question := question_about(self._text, is_query)) in transaction.needless:
+        if (question := question_about(self._text)) is None or question in transaction.needless:
             return
         is_open = self.is_in_transaction()
         guarded = "SAVEPOINT trueact", question, "RELEASE trueact"

@@ -64,26 +64,24 @@ _A_CALL = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 
-_NAME = re.compile(r'(?:"([\w $-]+)"|([^\W\d]\w*))(\s*\()?')
-# Whether it named a table or a function that can write unseen, and whether its transaction wrote.
-# A row's trigger runs with no row counted only if it comes first. Languages up to 13 are C.
+_TARGET = re.compile(
+    r'(?i)\b(?:INTO|UPDATE|DELETE\s+FROM)\s+(?:ONLY\s+)?((?:(?:"[\w $-]+"|\w++)\.?){1,2}+)'
+)
+# Whether the table can write with no row counted, and whether this transaction has written.
+# A row's trigger runs with no row counted only if it comes first.
 _MAY_HAVE_WRITTEN = """SELECT EXISTS (
-    SELECT FROM pg_class c WHERE relname IN ({tables}) AND (relhasrules OR EXISTS (
+    SELECT FROM pg_class c WHERE c.oid = to_regclass('{table}') AND (relhasrules OR EXISTS (
         SELECT FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE tgrelid = c.oid
         AND tgtype & 3 <> 1
         AND prosrc ~* '[[:<:]](insert|update|delete|merge|perform|execute|call)[[:>:]]'
-    ))) OR EXISTS (
-    SELECT FROM pg_proc WHERE proname IN ({functions}) AND provolatile = 'v' AND prolang > 13
+    ))
 ), txid_current_if_assigned() IS NOT NULL"""
 
 
-def question_about(text: str, is_query: bool) -> str:
-    """For PostgreSQL, once a statement has run and counted no row."""
-    found = _NAME.findall(_LITERALS.sub(" ", text))
-    names = [(f"'{quoted or bare.lower()}'", is_call) for quoted, bare, is_call in found]
-    tables = "" if is_query else ", ".join({name: None for name, _ in names})
-    functions = ", ".join({name: None for name, is_call in names if is_call})
-    return _MAY_HAVE_WRITTEN.format(tables=tables or "''", functions=functions or "''")
+def question_about(text: str) -> str | None:
+    """For PostgreSQL, once a write has counted no row. The name has no quote that could end it."""
+    target = _TARGET.search(_LITERALS.sub(" ", text))
+    return _MAY_HAVE_WRITTEN.format(table=target[1]) if target else None
 
 
 def may_hide_a_write(text: str, views: Iterable[str]) -> bool:

@@ -88,6 +88,10 @@ class TestErrorsAsValues:
             assert charge("A", "stolen") is True
 
 
+class NoResultFound(Exception):
+    """As SQLAlchemy names it."""
+
+
 class TestAPostconditionThatHeldBefore:
     def refund(self, flavour, bank, **options):
         bank.script.insert(0, "ok")
@@ -126,7 +130,7 @@ class TestAPostconditionThatHeldBefore:
         assert len(bank.charges) == 1
 
     @pytest.mark.parametrize(
-        "failure", [TimeoutError(), ServiceError(404), KeyError("A"), IndexError()]
+        "failure", [TimeoutError(), ServiceError(404), KeyError("A"), IndexError(), NoResultFound()]
     )
     def test_a_blip_is_read_again_and_not_found_means_absent(self, flavour, failure):
         bank = Bank("lost_reply")
@@ -148,6 +152,29 @@ class TestAPostconditionThatHeldBefore:
         with pytest.raises(KeyboardInterrupt):
             charge("A")
         assert (charge("A"), len(bank.charges)) == ("receipt-1", 1)
+
+    def test_one_that_ignores_the_key_is_not_trusted_for_a_passing_404(self, flavour):
+        answers = iter([True, True, ServiceError(404)])
+
+        def check(order):
+            if isinstance(answer := next(answers, True), Exception):
+                raise answer
+            return answer
+
+        with pytest.raises(InDoubt, match="already held"):
+            self.refund(flavour, Bank("lost_request"), postcondition=check)("A")
+
+    def test_with_no_first_read_an_effect_beside_the_tools_own_error_is_a_doubt(self):
+        rows = {}
+
+        @verified(postcondition=lambda order: Applied(rows.get(order)["id"]))
+        def book(order):
+            rows[order] = {"id": "b1"}
+            raise Declined("cannot read the reply")
+
+        with pytest.raises(Declined):
+            book("A")
+        assert [each.state for each in calls.find()] == ["in_doubt"]
 
     def test_a_later_read_that_finds_nothing_makes_up_for_the_first(self, flavour):
         bank = Bank("lost_reply")

@@ -27,6 +27,8 @@ class Reply(pydantic.BaseModel):
 @dataclasses.dataclass
 class Receipt:
     success: bool
+    status: int = 200
+    error: object = None
 
 
 @pytest.mark.parametrize(
@@ -34,13 +36,14 @@ class Receipt:
     [
         (Reply(ok=True), "success", "applied"),
         (Receipt(success=True), "success", "applied"),
+        (Receipt(success=True, status=410, error=Reply(ok=True)), "success", "applied"),
         (Reply(ok=False), "reported", "absent"),
         (Receipt(success=False), "reported", "absent"),
         (Reply(ok=False, error="read timed out"), "reported", "unknown"),
         ("Error: pay may or may not have taken effect", "reported", "unknown"),
     ],
 )
-def test_a_model_or_a_dataclass_says_what_its_dict_would(result, outcome, effect, run):
+def test_a_model_or_a_dataclass_may_say_that_it_failed(result, outcome, effect, run):
     with contextlib.suppress(InDoubt):
         verified(name="charge")(lambda: result)()
     assert (run.calls[0].outcome, run.calls[0].effect) == (outcome, effect)

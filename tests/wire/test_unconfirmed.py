@@ -6,6 +6,7 @@ import requests
 import trueact
 from tests.wire.services import LOST
 from trueact import InDoubt, Repeated, Unknown, calls, verified
+from trueact._wire.writes import Write, watching
 
 pytestmark = pytest.mark.usefixtures("trueact_sandbox")
 
@@ -66,8 +67,28 @@ def test_a_postcondition_that_can_be_read_again_settles_it(service):
     assert (calls.get(reference).state, refunds(service)) == ("applied", 1)
 
 
-def test_long_after_it_is_a_new_request(service, monkeypatch):
+def test_long_after_it_is_a_new_request_and_old_ones_hide_no_new_doubt(service, monkeypatch):
+    monkeypatch.setattr("trueact._engine.holds.MAX_HISTORY", 3)
     refund, _ = refund_tool(service)
-    monkeypatch.setattr("trueact._engine.holds.FRESH", -1.0)
-    with trueact.run("second", conversation="ann"):
-        assert refund("A1") == "Refunded."
+    with monkeypatch.context() as days_pass:
+        days_pass.setattr("trueact._engine.holds.FRESH", -1.0)
+        for _ in range(5):
+            service.reset(LOST)
+            with trueact.run() as run:
+                refund("A1")
+            assert refunds(service) == 1
+    with trueact.run(), pytest.raises(InDoubt) as raised:
+        refund("A1")
+    assert raised.value.reference == run.calls[0].reference
+
+
+def test_a_request_that_is_only_still_under_way_holds_nothing(service):
+    @verified
+    def unlock():
+        watching().begin(Write("POST", "hooks"), is_http=True)
+        requests.post(f"{service.url}/unlock", timeout=30)
+
+    for _ in range(2):
+        with trueact.run():
+            unlock()
+    assert len(service.effects) == 2

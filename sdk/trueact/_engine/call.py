@@ -74,6 +74,7 @@ class ToolCall:
     cut_short: Attempt | None = None  # What was seen of an attempt that was cut off.
     steps: Steps | None = None
     streams: Streams | None = None
+    check_may_use_key = False  # Its postcondition has called `current()`.
     is_whole = False  # It has finished before, so its steps are only replayed.
     is_approved_by_a_person = False  # So its precondition is asked again before it is sent.
     injected: Mapping[str, Any] = MappingProxyType({})  # What may say whom the call is for.

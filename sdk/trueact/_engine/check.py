@@ -160,6 +160,9 @@ async def once(call: "ToolCall") -> Reading:
     if is_pending and claim.record.ending is Ending.RETURNED:
         return reading
     if reading.seen is Seen.HOLDS and claim.record.held_before and not await _has_proof(call):
+        # It may as well be this call's effect, made before the tool's own error.
+        is_own_error = claim.record.ending is Ending.ERROR and not claim.record.rejected
+        claim.record.doubt |= claim.lacks_baseline and is_own_error
         return Reading(Seen.UNKNOWN, why=Why.HELD_BEFORE)
     return reading
 
@@ -181,6 +184,8 @@ async def _has_proof(call: "ToolCall") -> bool:
         return True
     if call.claim.has_sent and record.ending is Ending.RETURNED and not record.landed:
         return False  # The tool's word will do.
+    if not call.check_may_use_key:
+        return False
     # One that finds the key through a helper is false for a key that was never sent.
     is_absent = await _baseline(call, provider_key(record.id, "never sent", 0)) in _NOT_THERE
     record.held_before = not (is_absent and (await _run_postcondition(call)).seen is Seen.HOLDS)
@@ -214,7 +219,8 @@ def _is_not_found(call: "ToolCall", error: BaseException) -> bool:
     if isinstance(error, KeyError):  # Any other key may be missing from an error's body.
         named = [each for each in call.arguments.values.values() if type(each) in (str, int)]
         return any(type(key) in (str, int) and key in named for key in error.args)
-    return isinstance(error, IndexError | FileNotFoundError) or status(error) == 404
+    is_named = type(error).__name__ in ("NoResultFound", "DoesNotExist")  # SQLAlchemy, Django
+    return is_named or isinstance(error, IndexError | FileNotFoundError) or status(error) == 404
 
 
 async def _run_postcondition(call: "ToolCall") -> Reading:

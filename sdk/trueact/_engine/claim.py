@@ -226,6 +226,7 @@ class Claim:
         record.ended_by = self._moment()
         record.stepped |= attempt.stepped
         record.landed |= attempt.landed
+        record.lost_a_reply = attempt.lost_a_reply
         record.provisional = attempt.is_provisional
         record.doubt |= ending in LEAVES_DOUBT
         record.is_expected |= ending is Ending.CUT_OFF

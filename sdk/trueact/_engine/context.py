@@ -336,6 +336,8 @@ def current() -> Current:
             "current() works only inside a @verified tool, its postcondition, its `before` or its"
             " `repair`, and in the tasks and pool jobs that they start."
         )
+    if frame.is_check and (call := frame._call()) is not None:
+        call.check_may_use_key = True
     before = None if frame._before is None else decode(frame._before)
     sent_at = datetime.fromtimestamp(frame._first_sent_at, UTC)
     return Current(frame.key, frame._attempt or 1, before, sent_at)

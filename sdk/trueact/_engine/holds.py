@@ -221,7 +221,9 @@ async def _heed_unconfirmed(call: "ToolCall", found: Record, now: float) -> None
     """Its own run knows what came between. To any other it is a doubt, while it is fresh."""
     draft = call.claim.identity.draft
     is_own = call.run and (found.conversation, found.run) == (draft.conversation, draft.run)
-    if not is_own and now <= found.began_at + FRESH:
+    if now > found.began_at + FRESH:  # Old ones must not crowd a new doubt off the page.
+        await call.claim.tell(replace(found, lost_a_reply=False))
+    elif not is_own:
         await _heed(call, found, now, is_likeness=False)
 
 

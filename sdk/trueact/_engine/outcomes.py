@@ -84,6 +84,7 @@ class Attempt:
     landed: bool = False  # It must never be sent again.
     is_swallowed: bool = False  # The tool returned `result` as if nothing had gone wrong.
     is_unconfirmed: bool = False  # It returned, and the fate of some write is unknown.
+    lost_a_reply: bool = False  # The same, and not just because that write is still under way.
     needs_check: bool = False  # It had no effect that was seen, which is not enough for a resend.
     is_provisional: bool = False  # It returned `False`, and was seen to do nothing.
 

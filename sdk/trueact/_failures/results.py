@@ -104,8 +104,16 @@ def is_placeholder(result: object, injected: Sequence[Any]) -> bool:
 
 
 def _fields(value: object) -> Mapping[Any, Any] | None:
-    """A model or a dataclass reaches the agent as its fields, so it says what that dict would."""
-    return value if isinstance(value, Mapping) else fields_of(value)
+    """Of a model or a dataclass, only words and flags count: an SDK may nest an empty `error`."""
+    if isinstance(value, Mapping):
+        return value
+    try:
+        fields = fields_of(value) or {}
+    except Exception:  # As an ORM's row does once its session is closed.
+        return None
+    return {
+        name: each if isinstance(each, str | bool | list) else None for name, each in fields.items()
+    }
 
 
 def _has_error_field(fields: Mapping[Any, Any]) -> bool:

@@ -198,6 +198,7 @@ class Record(Stored):
     rejected: bool | None = None  # Every attempt was definitely turned down; None before any.
     partial: bool = False
     landed: bool = False  # A request of a failed attempt went through, so it is never resent.
+    lost_a_reply: bool = False  # And it returned all the same, perhaps to say that it failed.
     held_before: bool = False  # The postcondition held before the first send.
     provisional: bool = False  # It returned `False` and was seen to do nothing.
     stepped: bool = False  # An inner call has had, or may have had, an effect.
@@ -274,8 +275,7 @@ class Record(Stored):
 
     @property
     def is_unconfirmed(self) -> bool:
-        """It returned, though a request had no clear reply. Its words may be "that failed"."""
-        return self.landed and self.state is State.UNVERIFIED and self.pending is None
+        return self.lost_a_reply and self.state is State.UNVERIFIED and self.pending is None
 
     @property
     def began_at(self) -> float:

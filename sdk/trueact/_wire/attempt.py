@@ -104,7 +104,10 @@ class Wire(Watcher):
                 return maybe if attempt.ending is Ending.NO_EFFECT else attempt
         elif has_landed:
             if returned:
-                return replace(attempt, landed=is_unsure, is_unconfirmed=is_unsure)
+                is_lost = Fate.UNKNOWN in fates
+                return replace(
+                    attempt, landed=is_unsure, is_unconfirmed=is_unsure, lost_a_reply=is_lost
+                )
             return replace(maybe, landed=True, retryable=False)
         if returned and Fate.UNKNOWN not in fates and None in fates:
             return replace(attempt, is_unconfirmed=True)  # It left a request to finish by itself.

@@ -388,14 +388,14 @@ class Claim:
         """Write the record, and say when the write that was stored began."""
         if self.ledger is None:
             return self._now()
-        record, holds, pause = self.record, self._unless_held, self.identity.pause_hold
+        record, pause = self.record, self.identity.pause_hold
         record.writer, failed_before = self.me, self._failures
         sagas = self.identity.draft.sagas
-        if is_arming and pause is not None:
-            holds += (pause, *map(fence_of, sagas))
+        stops = (pause, *map(fence_of, sagas)) if is_arming and pause is not None else ()
         # A saga that does not know who else counts on a step would undo it.
         durable |= is_arming or len(record.sagas) > 1
         while True:
+            holds = self._unless_held + stops
             reply = await self.ask(self._write, record, durable, holds, whole, tries=tries)
             if reply.version:
                 record.stamp(reply.version, reply.now)
@@ -407,6 +407,8 @@ class Claim:
             if self._failures - failed_before > _TRIES:  # Each is stored, and none is confirmed.
                 raise Stopped(Outcome(Answer.LEDGER_DOWN, record, attempt=self._last_failure))
             # A heartbeat, a late note or a write whose reply was lost came between.
+            if found.state is State.RUNNING:
+                self._unless_held = ()  # The intent is stored, so it is past them.
             if record.first_sent_at is None and record.last_send == found.last_send:
                 record.first_sent_at = found.first_sent_at
             record.merge(found)

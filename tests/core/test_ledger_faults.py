@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import trueact
-from tests.calls.doubts import record_of, rewrite
+from tests.calls.doubts import orphan, record_of, rewrite
 from tests.support.asking import reply
 from tests.support.bank import Bank, Declined
 from tests.support.flavours import eventually
@@ -123,3 +123,51 @@ class TestACallThatWasTakenOverAndNeverSent:
         monkeypatch.setattr(MemoryLedger, "write", after_a_renewal)
         self.block(Bank(Declined(), "lost_request"))
         assert calls.find("running") == []
+
+
+def test_a_claim_whose_reply_is_lost_is_sent_though_another_order_falls_in_doubt(monkeypatch):
+    trueact.configure(ledger="memory://")
+    charge, write = charging(bank := Bank("lost_request")), MemoryLedger.write
+
+    def lose_the_reply(*given):
+        monkeypatch.setattr(MemoryLedger, "write", write)
+        write(*given)
+        with trueact.run("other", "chat"), pytest.raises(InDoubt):
+            charge("B2")
+        raise LedgerError("down")
+
+    monkeypatch.setattr(MemoryLedger, "write", lose_the_reply)
+    with trueact.run("first", "chat"):
+        charge("A1")
+    assert [each.order for each in bank.charges] == ["A1"]
+
+
+class TestAnEndingThatIsLostAfterItWasSeen:
+    def test_does_not_swallow_the_next_call_that_is_meant(self, fail):
+        bank, left = Bank(), [True]
+        tool = charging(bank, key=Key(scope="call"), postcondition=bank.exists, settle=0)
+        with Turn("message", "chat") as turn:
+            reply((tool, {"order": "a"}))
+            first = turn.run.calls[0].reference
+
+        def lose_it(record, *_):
+            if record.id != first and left and left.pop():
+                orphan(first, caller_told=False, checked=False, doubt=True)
+
+        fail(lose_it, "write")
+        with Turn("message", "chat", resumes=True):
+            reply((tool, {"order": "a"}))
+        assert len(bank.charges) == 2
+
+    def test_does_not_give_its_repeat_a_later_calls_result(self):
+        bank = Bank()
+        charge = charging(bank, postcondition=bank.exists, settle=0), {"order": "a"}
+        refund = verified(name="refund")(lambda order: bank.refund(order)), {"order": "a"}
+        with Turn("message", "chat"):
+            for place, call in enumerate((charge, refund, charge)):
+                reply(call, name=f"reply {place}")
+        with Turn("message", "chat") as turn:
+            reply(charge, name="reply 0")
+            orphan(turn.run.calls[0].reference, caller_told=False)
+            assert "receipt-1" in reply(charge)[0].value
+        assert len(bank.requests) == 2

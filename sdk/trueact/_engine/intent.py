@@ -101,6 +101,7 @@ async def moves_on(call: "ToolCall", found: Record, between: Between) -> bool:
     if call.tool.scope == "call":
         if is_met_in_order(identity, found) or (who is None and _done(identity) is None):
             return False
+        order.answered.setdefault(found.id, set())  # The ledger may yet lose that ending.
         claim.move(identity.first_id, None if who else identity.occurrence + 1)
         return True
     is_other_topic = traits.differing(identity.traits, found.traits, Trait.TOPIC)
@@ -113,10 +114,13 @@ async def moves_on(call: "ToolCall", found: Record, between: Between) -> bool:
 
 
 async def passes_by(call: "ToolCall", found: Record) -> bool:
-    """A request that looks for its own record goes past an older one whose ending is lost."""
+    """A request that looks for its own record goes past an older one whose ending is lost.
+
+    Not one that has answered this pass, which knows how it ended and what has come since.
+    """
     identity = call.claim.identity
     is_lost = found.state in (State.RUNNING, *DONE) and not found.caller_told
-    if identity.asker is None or call.tool.is_business or not is_lost:
+    if identity.asker is None or call.tool.is_business or not is_lost or _done(identity):
         return False
     if is_frameworks_replay(identity, found) or is_met_in_order(identity, found):
         return False

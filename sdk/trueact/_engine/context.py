@@ -74,6 +74,7 @@ class Order:
         self.done: dict[str, Done] = {}  # By id.
         # By reference, the askers who were told that it worked. The ledger may not know yet.
         self.answered: dict[str, set[str]] = {}
+        self.answered_askers: set[str] = set()  # All of those.
         self.failed_askers: list[Asker] = []  # Those that have just tried that call in vain.
         self.owed: set[str] = set()  # Ids that a retry has yet to come to.
         self.moved: dict[tuple[str, str | None], str] = {}  # First ids that a scope uses instead.
@@ -132,6 +133,8 @@ class Order:
             if is_success and entry.reference:
                 self.answered.setdefault(entry.reference, set()).add(who.name if who else "")
                 self.last_answered = entry.reference
+                if who is not None:
+                    self.answered_askers.add(who.name)
             elif entry.attempts:  # It was sent again, so its earlier answer has been refuted.
                 self.answered.pop(entry.reference or "", None)
             self.has_just_failed = has_failed = not (is_success or entry._is_once)

@@ -164,7 +164,10 @@ def is_frameworks_replay(identity: Identity, found: Record) -> bool:
 def must_be_recognised(call: "ToolCall") -> bool:
     """Whether it may be a replay, which would be sent twice if it failed and were asked anew."""
     who, order = call.claim.identity.asker, call.claim.identity.order
-    return call.tool.scope == "call" and who is not None and order is not None and order.is_resumed
+    if call.tool.scope != "call" or who is None or order is None:
+        return False
+    # A request that has only made its own earlier writes is no replay.
+    return order.is_resumed or (who.name in order.answered_askers and not who.order.done)
 
 
 def _has_answered(found: Record, who: Asker, identity: Identity) -> bool:

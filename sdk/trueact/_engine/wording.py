@@ -191,7 +191,7 @@ REPEATS = {
     ),
 }
 MAYBE_REPLAY = (
-    "{tool} may have been done before this run was resumed, and the record of calls is unavailable."
+    "{tool} may have been done already for this request, and the record of calls is unavailable."
     " Nothing was sent now. Do not ask for it again; tell the user that the outcome is unknown."
     " {cause}"
 )

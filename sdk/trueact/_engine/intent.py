@@ -116,11 +116,14 @@ async def moves_on(call: "ToolCall", found: Record, between: Between) -> bool:
 async def passes_by(call: "ToolCall", found: Record) -> bool:
     """A request that looks for its own record goes past an older one whose ending is lost.
 
-    Not one that has answered this pass, which knows how it ended and what has come since.
+    Not one that has answered this pass, which knows how it ended and what has come since. But
+    under scope="call" it does pass that, if a late write has put it back in doubt.
     """
     identity = call.claim.identity
     is_lost = found.state in (State.RUNNING, *DONE) and not found.caller_told
-    if identity.asker is None or call.tool.is_business or not is_lost or _done(identity):
+    if _done(identity) is not None:
+        is_lost = call.tool.scope == "call" and found.state is State.IN_DOUBT
+    if identity.asker is None or call.tool.is_business or not is_lost:
         return False
     if is_frameworks_replay(identity, found) or is_met_in_order(identity, found):
         return False

@@ -6,6 +6,7 @@ import select
 import socket
 import textwrap
 import threading
+import urllib.request
 import uuid
 from dataclasses import dataclass
 from itertools import product
@@ -219,7 +220,7 @@ def check_chaos(service, send, is_async, fault, lost):
     assert story.in_doubt, story
     assert isinstance(errors[0], lost)
     # On a client's own thread, as aiosqlite has, the hold-back is an ordinary exception.
-    assert all("may have landed already" in str(error) for error in errors[1:]), errors
+    assert all("was held back" in str(error) for error in errors[1:]), errors
 
 
 chaotic = pytest.mark.parametrize("fault", ["lost_reply", "lost_request:on=wire"])
@@ -233,6 +234,26 @@ def check_control(service, send, is_async):
     service.lose_reply()
     assert once(lambda: loops(send), is_async, watch=False).is_done
     assert service.effects() == 2
+
+
+def effects_of_starting_over(service, send, is_async, **options):
+    """Of a loop in which `send` lands each time, and the next request finds no server."""
+
+    async def both():
+        await send()
+        opener.open(f"http://127.0.0.1:{nobody.port}/receipts", b"{}")
+
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    service.relay.open()
+    before = service.effects()
+    with Relay(0) as nobody:
+        once(lambda: loops(both), is_async, **options)
+    return service.effects() - before
+
+
+def check_starting_over(service, send, is_async):
+    assert effects_of_starting_over(service, send, is_async) == 1
+    assert effects_of_starting_over(service, send, is_async, watch=False) == 3
 
 
 def check_healthy(job, is_async=False):

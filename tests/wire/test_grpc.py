@@ -222,3 +222,7 @@ def test_a_stub_that_is_older_than_the_watchers(bank):
             pass
     """)
     assert bank.effects() == 1
+
+
+def test_a_later_failure_does_not_pay_again(bank, flavour):
+    cutting.check_starting_over(bank, bank.sender(flavour.is_async), flavour.is_async)

@@ -170,3 +170,7 @@ def test_a_kept_connection_is_usable_after_a_hold_back(office):
         assert once(send).in_doubt
         kept.sendmail("shop@example.com", "bob@example.com", "Hello")
     assert office.inbox == [["ann@example.com"], ["bob@example.com"]]
+
+
+def test_a_later_failure_does_not_send_it_again(office):
+    cutting.check_starting_over(office, office.send, False)

@@ -36,7 +36,6 @@ _UNSURE = (wire.Fate.UNKNOWN, None)
 
 
 class _Compared(wire.Writes):
-    compares_content = True
     has_read = False
 
     def note_read(self, request: Hashable) -> None:

@@ -49,35 +49,35 @@ _JUST_NOW = 5.0
 
 
 @functools.lru_cache(maxsize=4096)
-def _has(name: str, words: str, only_last: bool = False) -> bool:
+def has_word(name: str, words: str, only_last: bool = False) -> bool:
     parts = [each.lower() for each in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
     return not set(words.split()).isdisjoint(parts[-1:] if only_last else parts)
 
 
 def names_a_person(name: str) -> bool:
     """As `user` and `customer_id` do, and `user_message` does not."""
-    return _has(name, _PEOPLE) and names_a_subject(name) and not is_passing(name)
+    return has_word(name, _PEOPLE) and names_a_subject(name) and not is_passing(name)
 
 
 def names_a_subject(name: str) -> bool:
-    return _has(name, _SUBJECTS, only_last=True)
+    return has_word(name, _SUBJECTS, only_last=True)
 
 
 def is_passing(name: str) -> bool:
     """Whether it may well change between two tries of one call."""
-    return _has(name, _PASSING)
+    return has_word(name, _PASSING)
 
 
 def is_passing_in_an_object(name: str) -> bool:
     """An object's task, thread or token may well be its target."""
-    return _has(name, _PASSING_IN_OBJECTS) and not is_secret_name(name)
+    return has_word(name, _PASSING_IN_OBJECTS) and not is_secret_name(name)
 
 
 def is_credential(name: str) -> bool | None:
     """Whether this secret says who is calling, or what is wanted. A bare `token` may be either."""
-    if _has(name, _NO_LOGINS):
+    if has_word(name, _NO_LOGINS):
         return False
-    return _has(name, _LOGINS) or None
+    return has_word(name, _LOGINS) or None
 
 
 Subjects = dict[str, set[str]]  # By path.
@@ -85,23 +85,23 @@ Subjects = dict[str, set[str]]  # By path.
 
 def subjects(tool: str, arguments: dict[str, Any]) -> Subjects:
     """The ids, addresses and paths in a call's arguments, which are plain JSON."""
-    is_paying = _has(tool, _PAYING) or any(_has(name, _MONEY) for name in arguments)
+    is_paying = has_word(tool, _PAYING) or any(has_word(name, _MONEY) for name in arguments)
     found: Subjects = {}
     for path, name, value in _leaves(arguments, "", ""):
         text = str(value).strip()
-        if _has(path, _MEANS_OF_PAYING if is_paying else _MEANS):
+        if has_word(path, _MEANS_OF_PAYING if is_paying else _MEANS):
             continue
-        if _has(name, _WORDING, only_last=True) or _is_made_up(name, tool):
+        if has_word(name, _WORDING, only_last=True) or _is_made_up(name, tool):
             continue
         if names_a_subject(name):
             # "Ann" and "Ann Lee" may be one person, but a path may have spaces.
-            is_subject = " " not in text or _has(name, "path file filename folder")
+            is_subject = " " not in text or has_word(name, "path file filename folder")
         else:
             is_subject = bool(_LIKE_AN_ID.fullmatch(text)) and not _LIKE_A_TIME.match(text)
         if is_subject and (plain := re.sub(r"[\W_]", "", text).casefold()):
             found.setdefault(path, set()).add(plain)
     # Beside an order, a payment's own reference says nothing of what is being paid for.
-    main = {path: each for path, each in found.items() if not _has(path, _INCIDENTAL)}
+    main = {path: each for path, each in found.items() if not has_word(path, _INCIDENTAL)}
     return main if is_paying and main else found
 
 
@@ -111,11 +111,13 @@ def differ(ours: Subjects, theirs: Subjects) -> bool:
 
 def _is_made_up(name: str, tool: str) -> bool:
     """The `request_id` of `approve_request` is its subject."""
-    return _has(name, _MADE_UP) and not (_has(name, "request") and _has(tool, _ON_REQUESTS))
+    return has_word(name, _MADE_UP) and not (
+        has_word(name, "request") and has_word(tool, _ON_REQUESTS)
+    )
 
 
 def may_be_generated(name: str) -> bool:
-    return _has(name, _MADE_UP) or _has(name, _TIMES, only_last=True)
+    return has_word(name, _MADE_UP) or has_word(name, _TIMES, only_last=True)
 
 
 def without_generated(form: Any, tool: str, name: str = "") -> Any:
@@ -126,10 +128,10 @@ def without_generated(form: Any, tool: str, name: str = "") -> Any:
         return {key: without_generated(each, tool, key) for key, each in form.items()}
     if isinstance(form, list):
         return [without_generated(each, tool) for each in form]
-    if _has(name, _TIMES, only_last=True):
+    if has_word(name, _TIMES, only_last=True):
         return None if _is_just_now(form) else form
     is_an_id = _is_made_up(name, tool) and isinstance(form, str)
-    return None if is_an_id and (_has(name, "nonce") or _RANDOM.search(form)) else form
+    return None if is_an_id and (has_word(name, "nonce") or _RANDOM.search(form)) else form
 
 
 def _is_just_now(value: object) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import MethodType
 from typing import Any
 
@@ -39,7 +39,11 @@ async def _connect_watched(
     if write is not None:
         write.entry = 4, "aiohttp.client"
     if write is None or writes.begin(write, True) is None:
-        return await wrapped(*args, **kwargs)
+        try:
+            return await wrapped(*args, **kwargs)
+        except BaseException:
+            http.read_ended(writes, url.raw_path, None)
+            raise
     try:
         if write.is_dropped or write.answer:
             connection = await _stand_in(connector, request, write)
@@ -66,10 +70,19 @@ def _if_given_up(connection: Any, write: Write) -> None:
 
 def _start(wrapped: Any, response: Any, args: Any, kwargs: Any) -> Any:
     writes, connection = running.get(), args[0] if args else kwargs.get("connection")
-    if writes is None or (write := writes.notes.pop(connection, None)) is None:
+    if writes is None:
         return wrapped(*args, **kwargs)
+    if (write := writes.notes.pop(connection, None)) is None:
+        return _start_read(writes, response, wrapped(*args, **kwargs))
     write.look_again = None
     return _start_watched(writes, write, response, wrapped, args, kwargs)
+
+
+async def _start_read(writes: Writes, response: Any, starting: Awaitable[Any]) -> Any:
+    try:
+        return await starting
+    finally:
+        http.read_ended(writes, response.url.raw_path, response.status)
 
 
 async def _start_watched(

@@ -171,7 +171,9 @@ def _in_place_of(held_back: BaseException) -> Exception:
     first = held_back.__context__
     if isinstance(first, Exception) and _failures.is_ambiguous(first):
         return first
-    return ConnectionError("A request got no clear reply, so its retry was held back.")
+    while isinstance(held_back, BaseExceptionGroup):
+        held_back = next(each for each in held_back.exceptions if _was_held_back(each))
+    return ConnectionError(str(held_back))
 
 
 def _shown(write: Write, secrets: Spellings) -> Sent:

@@ -67,7 +67,9 @@ class _Rpc:
             return False
 
 
-def _begin(channel: Any, method: bytes, metadata: Any, streams_requests: bool) -> _Rpc | None:
+def _begin(
+    channel: Any, method: bytes, request: Any, metadata: Any, streams_requests: bool
+) -> _Rpc | None:
     if (writes := watching()) is None:
         return None
     path = method.decode(errors="replace")
@@ -76,8 +78,12 @@ def _begin(channel: Any, method: bytes, metadata: Any, streams_requests: bool) -
     keys = (str(value) for name, value in metadata or () if name.endswith("idempotency-key"))
     target = getattr(channel, "target", b"grpc")
     host = (target() if callable(target) else target).decode(errors="replace").rpartition("/")[2]
-    write = writes.begin(Write("RPC", host, path, key=next(keys, None)))
-    return None if write is None else _Rpc(writes, write, channel, streams_requests)
+    write = Write("RPC", host, path, key=next(keys, None))
+    if writes.holds_back and hasattr(request, "SerializePartialToString"):
+        request = request.SerializePartialToString(deterministic=True)
+    if writes.holds_back and isinstance(request, bytes):
+        write.content = hash((host, path, request))
+    return _Rpc(writes, write, channel, streams_requests) if writes.begin(write) else None
 
 
 def _call(streams_requests: bool, wrapped: Any, method: Any, args: Any, kwargs: Any) -> Any:
@@ -85,7 +91,8 @@ def _call(streams_requests: bool, wrapped: Any, method: Any, args: Any, kwargs: 
         return wrapped(*args, **kwargs)
     metadata = args[2] if len(args) > 2 else kwargs.get("metadata")
     metadata = metadata if isinstance(metadata, list | tuple) else None  # Never use an iterator up.
-    rpc = _begin(method._channel, method._method, metadata, streams_requests)
+    request = args[0] if args else kwargs.get("request")
+    rpc = _begin(method._channel, method._method, request, metadata, streams_requests)
     if rpc is None:
         return wrapped(*args, **kwargs)
     if rpc.write.is_dropped and len(args) > 1:
@@ -133,7 +140,7 @@ def _status_of(state: Any) -> Status | None:
 
 def _call_async(streams_requests: bool, wrapped: Any, call: Any, args: Any, kwargs: Any) -> None:
     # The arguments are the request, deadline, metadata, two options, the channel and the method.
-    rpc = _begin(args[5], args[6], args[2], streams_requests) if len(args) > 6 else None
+    rpc = _begin(args[5], args[6], args[0], args[2], streams_requests) if len(args) > 6 else None
     if rpc is None:
         wrapped(*args, **kwargs)
         return

@@ -86,6 +86,7 @@ _SLACK = re.compile(
     r"(?:/api)?/[a-z][a-zA-Z]*(?:\.\w+)*\.(?!(?:json|xml|php|aspx?|jsp|cgi|do|html?)$)\w+"
 )
 _NO_KEY = re.compile(r"(?i)\b(?:missing|required)")  # It asks for a key, so it has seen none.
+_EXPECTED = (404, 409, 410, 412)
 _LANDED = Fate.LANDED  # An enum is slow to ask.
 _START = 4096  # As much of a request's body as is searched.
 _LONGEST_QUERY = 200_000
@@ -118,8 +119,8 @@ def write_of(
     elif method in _SAFE or not (write := _write_of(writes, method, host, url, headers, content)):
         writes.note_read((method, host, url))
         return None
-    if writes.compares_content and (content or not body):  # Not a stream.
-        write.content = hash((url, content))
+    if content or not body:  # Not a stream.
+        write.content = hash((host, method, url, content))
     return write
 
 
@@ -205,12 +206,22 @@ def answered(
     """
     if status >= 400:
         write.retry_after = pause_in(headers)
-        write.may_be_expected = status in (404, 409, 410, 412)
+        write.may_be_expected = status in _EXPECTED
         write.finds_it_done = write.method == "DELETE" and status in (404, 410)
     write.is_redirected = status in (307, 308)
     if body is not None:
         write.look_again = functools.partial(_read_body, status, headers, body)
     return writes.end(write, _fate(write, status, headers))
+
+
+def read_ended(writes: Writes, url: str, status: int | None) -> None:
+    """For any request that was no write. `None` means that it got no answer."""
+    if status is None or status >= 400 or writes.failing_reads:
+        path = url.partition("?")[0]
+        # "Not found" is an answer, unless the tool is looking for what it has just made.
+        is_its_own = bool(writes.all) and path.startswith(f"{writes.all[-1].path.rstrip('/')}/")
+        has_failed = status is None or (status >= 400 and (is_its_own or status not in _EXPECTED))
+        writes.end_read(path, has_failed)
 
 
 def cut_short(writes: Writes, write: Write) -> None:

@@ -72,7 +72,9 @@ def _announce(
             headers = {str(k).lower(): str(v) for k, v in (given.get("headers") or {}).items()}
             method, url = str(given.get("method")).upper(), str(given.get("url"))
             write = http.write_of(writes, method, host_of(server), url, headers, announced.body)
-            if write is not None:
+            if write is None:
+                http.read_ended(writes, url, None)
+            else:
                 writes.never_sent(write)
         announced.failed()
         raise
@@ -112,13 +114,14 @@ def _endheaders(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
         del connection._buffer[:]  # Or else it would go out with the connection's next request.
         connection.close()
         raise
-    if write is None:
-        return wrapped(*args, **kwargs)
-    writes.notes[connection] = write
+    writes.notes[connection] = write or url
     try:
         return wrapped(*args, **kwargs)
     except BaseException:
-        writes.end(write, Fate.UNKNOWN)
+        if write is None:
+            http.read_ended(writes, url, None)
+        else:
+            writes.end(write, Fate.UNKNOWN)
         raise
 
 
@@ -154,6 +157,12 @@ def _is_stale(connection: Any) -> bool:
 def _getresponse(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
     if (writes := running.get()) is None or (write := writes.notes.pop(connection, None)) is None:
         return wrapped(*args, **kwargs)
+    if type(write) is str:  # The address of a read.
+        response = None
+        try:
+            return (response := wrapped(*args, **kwargs))
+        finally:
+            http.read_ended(writes, write, getattr(response, "status", None))
     write.fate = None  # urllib3 still asks for the answer after a broken pipe.
     try:
         if write.is_dropped:

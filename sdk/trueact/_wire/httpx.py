@@ -34,11 +34,13 @@ def _handle(package: str, wrapped: Any, transport: Any, args: Any, kwargs: Any) 
     try:
         is_chaos = write is not None and (write.is_dropped or write.answer)
         response = _in_its_place(httpx, write, request) if is_chaos else wrapped(*args, **kwargs)
-        if write is not None and _is_lost(httpx, writes, write, response):
+        if write is None:
+            http.read_ended(writes, request.url.path, response.status_code)
+        elif _is_lost(httpx, writes, write, response):
             response.close()
             raise httpx.ReadTimeout("timed out", request=request)
     except BaseException as error:
-        _failed(httpx, writes, write, error)
+        _failed(httpx, writes, write, request, error)
         raise
     finally:
         running.reset(token)
@@ -55,11 +57,13 @@ def _handle_async(package: str, wrapped: Any, transport: Any, args: Any, kwargs:
             else:
                 with unwatched():
                     response = await wrapped(*args, **kwargs)
-            if write is not None and _is_lost(httpx, writes, write, response):
+            if write is None:
+                http.read_ended(writes, request.url.path, response.status_code)
+            elif _is_lost(httpx, writes, write, response):
                 await response.aclose()
                 raise httpx.ReadTimeout("timed out", request=request)
         except BaseException as error:
-            _failed(httpx, writes, write, error)
+            _failed(httpx, writes, write, request, error)
             raise
         return response
 
@@ -83,13 +87,17 @@ def _write_of(writes: Writes, request: Any) -> Write | None:
     return write
 
 
-def _failed(httpx: Any, writes: Writes, write: Write | None, error: BaseException) -> None:
+def _failed(
+    httpx: Any, writes: Writes, write: Write | None, request: Any, error: BaseException
+) -> None:
     fate = Fate.UNKNOWN
     if isinstance(error, tuple(getattr(httpx, name) for name in _BEFORE_SENDING)):
         fate = Fate.UNSENT
     elif type(error) is httpx.LocalProtocolError and _BAD_HEAD.match(str(error)):
         fate = Fate.REJECTED
-    if write is not None:
+    if write is None:
+        http.read_ended(writes, request.url.path, None)
+    else:
         writes.end(write, fate)
 
 

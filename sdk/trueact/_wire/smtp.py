@@ -50,10 +50,14 @@ def _data(wrapped: Any, smtp: Any, args: Any, kwargs: Any) -> Any:
     envelope = _envelope(writes, smtp)
     envelope.has_dot = False
     mail = Write("MAIL", _host(smtp), detail=frozenset(envelope.recipients))
-    likeness = mail.target, _subject(args[0] if args else kwargs.get("msg"))
+    subject, body = _wording(args[0] if args else kwargs.get("msg"))
+    likeness = mail.target, subject
+    mail.content = hash((likeness, body)) if writes.holds_back else None
     try:
         if writes.holds_back and likeness in writes.notes and writes.counts(mail):
-            raise HeldBack("That mail was accepted, and only the goodbye failed.")
+            raise HeldBack(
+                "The mail was accepted and only the goodbye failed, so it was not resent."
+            )
         write = writes.begin(mail)
     except HeldBack:
         with contextlib.suppress(OSError):
@@ -87,11 +91,12 @@ def _leave(wrapped: Any, smtp: Any, args: Any, kwargs: Any) -> Any:
         raise
 
 
-def _subject(message: object) -> bytes:
-    """Its date, its id and its boundaries are made anew for each try."""
+def _wording(message: object) -> tuple[bytes, bytes]:
+    """Its subject and body. Its date, its id and its boundaries are made anew for each try."""
     text = message if isinstance(message, bytes) else str(message).encode(errors="replace")
     found = re.search(rb"(?im)^subject:.*", text)
-    return found[0] if found else b""
+    body = re.split(rb"\r?\n\r?\n", text, maxsplit=1)[-1]
+    return found[0] if found else b"", re.sub(rb"={15}\d+", b"", body)
 
 
 def _fate_before_the_dot(error: BaseException) -> Fate:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from trueact._failures.witness import running
+from trueact._wire.starting_over import is_starting_over
 
 Entry = tuple[int, str]  # How many frames up, and in which module.
 _HERE: Entry = 0, ""
@@ -65,7 +66,7 @@ class Fate(StrEnum):
 
 
 class HeldBack(BaseException):
-    """A second write, while the first may have landed. No client retries a `BaseException`."""
+    """A second write, after one that may have landed. No client retries a `BaseException`."""
 
 
 class HeldBackInThread(HeldBack, Exception):
@@ -88,7 +89,7 @@ class Write(_Request):
     fate: Fate | None = None  # None while it is under way.
     may_be_expected: bool = False  # "Not found" or "exists already", which tools often handle.
     retry_after: float | None = None
-    content: int | None = None  # A hash of its body, if the attempt `compares_content`.
+    content: int | None = None  # A hash of where it goes and what it says, if that is known.
     may_refuse_in_body: bool = False  # With a 200, as Slack and GraphQL do.
     entry = _HERE  # Where its client was entered, as seen from `begin`.
     # For a fate that is known only later: sets it, or leaves it. Asked whenever the fate matters.
@@ -108,6 +109,11 @@ class Write(_Request):
     def did_nothing(self) -> bool:
         return self.fate in (Fate.UNSENT, Fate.REJECTED)
 
+    @property
+    def has_failed(self) -> bool:
+        """As its tool saw it."""
+        return self.fate not in (Fate.LANDED, None)
+
     def repeats(self, earlier: "Write") -> bool:
         """Whether the two together can have only one effect."""
         has_same_key = self.key is not None and self.key == earlier.key
@@ -124,7 +130,7 @@ class Writes:
     is_open = True
     has_other_effects = False  # A process, a file or a socket that nothing watches.
     sabotage: Sabotage | None = None
-    compares_content = False
+    has_given_up = False  # It stopped waiting for a thread's job, and then began another.
     round_aiohttp: Callable[..., Any] | None = None  # How a ready policy marks its requests.
     _has_repeated_a_read = False
 
@@ -132,6 +138,10 @@ class Writes:
         self.all: list[Write] = []
         self.notes: dict[Hashable, object] = {}  # For a watcher's own use.
         self.threads: set[int] = set()  # Those that the attempt has started, while they run.
+        self.left_running: set[object] = set()  # The jobs that it has stopped waiting for.
+        # By its path, each read whose last try failed, with the number of writes before its first.
+        self.failing_reads: dict[str, int] = {}
+        self._first_with: dict[int, Write | None] = {}  # By content. `None` once it is a habit.
         self._reads, self.holds_back = reads, holds_back
         self._doubtful: dict[Hashable, dict[Write, None]] = {}
 
@@ -148,6 +158,10 @@ class Writes:
             return None
         if self._doubtful:
             self.hold_back(write)
+        if write.content is not None and self.holds_back:
+            first = self._first_with.setdefault(write.content, write)
+            if first is not None and first is not write:
+                self._heed_repeat(first, write)
         self.all.append(write)
         if not is_http:
             self._suspect(write)
@@ -160,8 +174,7 @@ class Writes:
         if self.holds_back and self._doubtful and write.target in self._doubtful:
             for earlier in self._in_doubt(write.target):
                 if earlier.fate is Fate.UNKNOWN and not write.repeats(earlier):
-                    kind = HeldBackInThread if threading.get_ident() in self.threads else HeldBack
-                    raise kind(f"{write.method} to {write.host} may have landed already.")
+                    raise self._held_back("A request got no clear reply")
 
     def end(self, write: Write, fate: Fate) -> bool:
         """Whether chaos wants the reply lost. If so, the watcher raises its client's own error."""
@@ -183,6 +196,12 @@ class Writes:
         self._has_repeated_a_read |= request in self.notes
         self.notes[request] = None
 
+    def end_read(self, path: str, has_failed: bool) -> None:
+        if not has_failed:
+            self.failing_reads.pop(path, None)
+        elif not BYSTANDERS.are_calling():
+            self.failing_reads.setdefault(path, len(self.all))
+
     def had_no_effect(self) -> bool | None:
         """For `unsent`. `None` means that the watchers cannot say."""
         if not self.all:  # Some services write on a GET, and its client may have retried that.
@@ -202,6 +221,16 @@ class Writes:
                 retry = landed.get((write.target, write.key))
                 write.fate = Fate.LANDED if retry and retry.repeats(write) else Fate.UNKNOWN
         return writes
+
+    def _heed_repeat(self, first: Write, write: Write) -> None:
+        assert write.content is not None
+        if is_starting_over(self, first, write):
+            raise self._held_back("The tool began again after a failure")
+        self._first_with[write.content] = write if first.has_failed else None
+
+    def _held_back(self, why: str) -> HeldBack:
+        kind = HeldBackInThread if threading.get_ident() in self.threads else HeldBack
+        return kind(f"{why}, so its retry was held back.")
 
     def _is_declared(self, write: Write) -> bool:
         request = f"{write.method} {write.host}{write.path}"

@@ -419,7 +419,11 @@ async def _is_it_there(call: "ToolCall", found: Record) -> Seen:
         if settle
         else []
     )
-    ends = [claim.end_of(each, each.updated_at) + (settle or 0) for each in unseen]
+    # One whose ending has not reached the ledger may have ended only now.
+    ends = [
+        (claim.end_of(each, each.updated_at) if each.ending else now()) + (settle or 0)
+        for each in unseen
+    ]
     trusted_from, pauses = min(max(ends, default=0.0), call.deadline), check.pauses(settle)
     while True:
         began = now()

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import proto
 import pytest
 
 from tests.wire import cutting
@@ -226,3 +227,17 @@ def test_a_stub_that_is_older_than_the_watchers(bank):
 
 def test_a_later_failure_does_not_pay_again(bank, flavour):
     cutting.check_starting_over(bank, bank.sender(flavour.is_async), flavour.is_async)
+
+
+class Payment(proto.Message):
+    order = proto.Field(proto.STRING, number=1)
+
+
+@pytest.mark.parametrize(("orders", "payments"), [("aaa", 1), ("abc", 3)])
+def test_messages_are_told_apart_by_their_fields(bank, orders, payments):
+    async def send():
+        with bank.channel(False) as channel:
+            channel.unary_unary("/Bank/Pay", Payment.serialize)(Payment(order=next(orders)))
+
+    orders = iter(orders)
+    assert cutting.effects_of_starting_over(bank, send, False) == payments

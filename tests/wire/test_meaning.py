@@ -309,3 +309,13 @@ def test_another_spelling_of_an_address_in_doubt_is_held_back(service, host, pat
             urllib.request.urlopen(f"http://{host}:{service.port}{path}", b"A1").close()
 
     assert (ending_of(refund), len(service.effects)) == (InDoubt, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "effect"),
+    [("ConditionalCheckFailedException", "applied"), ("ValidationException", "absent")],
+)
+def test_a_handled_condition_of_dynamodbs_is_taken_at_the_tools_word(service, run, kind, effect):
+    service.reset(Reply(400, {"__type": f"com.amazonaws.dynamodb.v20120810#{kind}"}))
+    verified(name="enrol")(lambda: post(service).ok or "Enrolled already.")()
+    assert run.calls[0].effect == effect

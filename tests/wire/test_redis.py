@@ -259,12 +259,3 @@ def test_beside_opentelemetry(server, is_first):
             assert run.outcome != "success"
             then()
     """)
-
-
-def test_a_later_failure_does_not_queue_it_again(queue):
-    cutting.check_starting_over(queue, queue.job(command), queue.is_async)
-
-
-def test_a_counter_may_count_each_try(queue):
-    cutting.effects_of_starting_over(queue, queue.job(lambda db: db.incr("tries")), queue.is_async)
-    assert queue.direct.get("tries") == b"3"

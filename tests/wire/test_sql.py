@@ -594,37 +594,3 @@ class TestSqlite:
 def test_a_replace_after_a_with_is_a_write(up):
     send = up.job("WITH x AS (SELECT 'a' AS name) REPLACE INTO orders (name) SELECT name FROM x")
     assert (endings(send, up.is_async), up.effects()) == (["landed"], 1)
-
-
-@everywhere
-def test_a_later_failure_does_not_insert_it_again(db):
-    cutting.check_starting_over(db, db.job(INSERT), db.is_async)
-
-
-@on("psycopg", "sqlite3", "sqlalchemy unwatched")
-@pytest.mark.parametrize(("names", "rows"), [("aaa", 1), ("abc", 3)])
-def test_rows_are_told_apart_by_their_values(db, names, rows):
-    text = f"INSERT INTO orders (name) VALUES ({'%s' if db.driver == 'psycopg' else '?'})"
-    names = iter(names)
-
-    async def send():
-        async with db.connected() as (connection, _):
-            execute = connection.exec_driver_sql if db.has_engine else connection.execute
-            execute(text, (next(names),))
-            connection.commit()
-
-    assert cutting.effects_of_starting_over(db, send, False) == rows
-
-
-@on("psycopg", "sqlite3")
-def test_rows_from_a_generator_are_all_inserted(db):
-    text = f"INSERT INTO orders (name) VALUES ({'%s' if db.driver == 'psycopg' else '?'})"
-
-    async def send():
-        async with db.connected() as (connection, _):
-            connection.cursor().executemany(text, ((name,) for name in "ab"))
-            connection.commit()
-
-    db.relay.open()
-    check_healthy(send)
-    assert db.effects() == 2

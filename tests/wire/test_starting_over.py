@@ -2,9 +2,13 @@
 
 import asyncio
 import contextlib
+import http.client
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
+import httpx
 import pytest
 import requests
 import tenacity
@@ -87,9 +91,18 @@ def an_alert_between_tries(api):
     return None
 
 
-def a_charge_that_does_not_show_yet(api):
-    api.reset(OK, Reply(404))
-    retried(lambda: [post(api, "/charges"), post(api, "/charges/1", method="GET")])
+def a_lock_released_after_each_try(api):
+    def buy():
+        try:
+            return post(api, "/charges"), post(api, "/receipts")
+        finally:
+            post(api, "/locks/7", method="DELETE")
+
+    retried(buy)
+
+
+def a_write_with_no_body(api):
+    retried(lambda: [post(api, "/charges", None), post(api, "/receipts")])
 
 
 def a_first_try_that_was_turned_away(api):
@@ -107,7 +120,8 @@ def a_basket_emptied_before_the_failure(api):
     [
         [a_batch_that_is_retried_whole, a_new_key_for_each_try, an_alert_between_tries],
         [
-            a_charge_that_does_not_show_yet,
+            a_lock_released_after_each_try,
+            a_write_with_no_body,
             a_first_try_that_was_turned_away,
             a_basket_emptied_before_the_failure,
         ],
@@ -181,6 +195,9 @@ def setting_up_for_each_try(api):
         "/auth/begin",
         "/locks/orders",
         "/jobs/7/status",
+        "/queues/7/receive",
+        "/api/conversations.open",
+        "/v1/customers/cus_1",
     ):
         api.script.extend([OK, BUSY])
         retried(lambda: [post(api, path), post(api, "/charges", path)])  # noqa: B023
@@ -190,6 +207,13 @@ def writes_that_are_safe_to_repeat(api):
     for options in ({"method": "PUT"}, {"method": "PATCH"}, {"headers": {"Idempotency-Key": "k"}}):
         api.script.extend([OK, BUSY])
         retried(lambda: [post(api, "/order", **options), post(api, "/b", str(options))])  # noqa: B023
+
+
+def looking_before_each_item(api):
+    api.reset(*[Reply(404), OK] * 2)
+    for item in "ab":
+        requests.get(f"{api.url}/carts/{item}", timeout=30)
+        post(api, "/carts")
 
 
 def a_declared_read(api):
@@ -211,7 +235,7 @@ def test_healthy_programs_run_as_they_would_unwatched(service):
         *(identical_items, a_request_retried_in_place, a_read_retried_in_place),
         *(an_expected_refusal, a_habit_from_before_the_failure, different_items_and_a_skipped_one),
         *(an_alert_for_each_failed_try, setting_up_for_each_try, writes_that_are_safe_to_repeat),
-        *(a_declared_read, cleaning_up_before_the_next_try),
+        *(looking_before_each_item, a_declared_read, cleaning_up_before_the_next_try),
     ):
         effects = []
         for watch in (Watch(reads=["POST */address"]), False):
@@ -223,6 +247,56 @@ def test_healthy_programs_run_as_they_would_unwatched(service):
             effects.append([(each.target, each.body) for each in service.effects])
         assert effects[0] == effects[1] != [], program
     assert calls.find() == []
+
+
+def by_httpx(url, content):
+    httpx.post(url, files={"file": content})
+
+
+def by_aiohttp(url, content):
+    async def main():
+        async with aiohttp.request("POST", url, data={"file": io.BytesIO(content)}):
+            pass
+
+    asyncio.run(main())
+
+
+def by_hand(url, content):
+    with contextlib.closing(http.client.HTTPConnection(url.split("/")[2])) as connection:
+        connection.putrequest("POST", "/files")
+        connection.putheader("Content-Length", str(len(content)))
+        connection.endheaders()
+        connection.send(content)
+        connection.getresponse().close()
+
+
+@pytest.mark.parametrize("upload", [by_httpx, by_aiohttp, by_hand])
+def test_bodies_that_cannot_be_seen_are_not_taken_to_be_alike(service, upload):
+    service.reset(OK, REFUSED)
+
+    @verified
+    def attach():
+        for content in (b"one", b"two"):
+            upload(f"{service.url}/files", content)
+            requests.post(f"{service.url}/attachments", timeout=30)
+
+    attach()
+    assert count(service, "/files") == 2
+
+
+def test_a_hold_back_that_is_swallowed_is_no_plain_success(service, run):
+    service.reset(OK, BUSY)
+
+    @verified
+    def buy():
+        for _ in range(3):
+            with contextlib.suppress(BaseException):
+                post(service, "/charges")
+                post(service, "/receipts")
+                break
+        return "Done."
+
+    assert (buy(), count(service), run.calls[0].effect) == ("Done.", 1, "unverified")
 
 
 class Slow(Service):
@@ -273,14 +347,16 @@ def by_wait_for(bank, job, is_patient):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("wait", [by_a_future, by_a_thread, by_wait_for])
-@pytest.mark.parametrize("watch", [True, False])
-def test_a_job_that_was_given_up_on_is_not_sent_again(closing, loopback_only, wait, watch):
+@pytest.mark.parametrize(("watch", "is_inline"), [(True, False), (True, True), (False, False)])
+def test_a_job_that_was_given_up_on_is_not_resent(closing, loopback_only, wait, watch, is_inline):
     bank = closing(Slow())
 
     @verified(watch=watch)
     def buy():
         with contextlib.suppress(TimeoutError):
             return wait(bank, lambda: post(bank, "/charges"), is_patient=False)
+        if is_inline:
+            return post(bank, "/charges")
         return wait(bank, lambda: post(bank, "/charges"), is_patient=True)
 
     ending_of(buy)
@@ -305,3 +381,17 @@ def test_a_job_that_was_only_polled_may_be_followed_by_its_like(closing, loopbac
 
     buy_two()
     assert (count(bank), count(bank, "/receipts"), calls.find()) == (2, 2, [])
+
+
+def test_leaving_another_job_stops_no_write(service):
+    @verified
+    def add_two():
+        may_end = threading.Event()
+        (spinner := threading.Thread(target=may_end.wait)).start()
+        spinner.join(0.001)
+        may_end.set()
+        with ThreadPoolExecutor(1) as pool:
+            list(pool.map(post, [service] * 2, ["/charges"] * 2))
+
+    add_two()
+    assert (count(service), calls.find()) == (2, [])

@@ -89,6 +89,7 @@ class Wire(Watcher):
         fates, last = {write.fate for write in writes}, writes[-1]
         returned = attempt.ending is Ending.RETURNED
         is_unsure = Fate.UNKNOWN in fates or None in fates or self._is_doubted_elsewhere(attempt)
+        is_unsure |= self._writes.was_stopped_from_starting_over  # A thread may swallow that.
         has_landed = Fate.LANDED in fates or (self._writes.has_other_effects and not is_unsure)
         if attempt.is_pause:
             return replace(attempt, ending=Ending.AMBIGUOUS) if is_unsure else attempt

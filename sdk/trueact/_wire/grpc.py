@@ -79,6 +79,7 @@ def _begin(
     target = getattr(channel, "target", b"grpc")
     host = (target() if callable(target) else target).decode(errors="replace").rpartition("/")[2]
     write = Write("RPC", host, path, key=next(keys, None))
+    request = getattr(request, "_pb", request)  # Inside proto-plus, which Google's clients use.
     if writes.holds_back and hasattr(request, "SerializePartialToString"):
         request = request.SerializePartialToString(deterministic=True)
     if writes.holds_back and isinstance(request, bytes):

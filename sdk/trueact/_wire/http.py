@@ -119,7 +119,7 @@ def write_of(
     elif method in _SAFE or not (write := _write_of(writes, method, host, url, headers, content)):
         writes.note_read((method, host, url))
         return None
-    if content or not body:  # Not a stream.
+    if content is body or (isinstance(body, str | bytearray) and len(body) <= _LONGEST_QUERY):
         write.content = hash((host, method, url, content))
     return write
 
@@ -217,11 +217,8 @@ def answered(
 def read_ended(writes: Writes, url: str, status: int | None) -> None:
     """For any request that was no write. `None` means that it got no answer."""
     if status is None or status >= 400 or writes.failing_reads:
-        path = url.partition("?")[0]
-        # "Not found" is an answer, unless the tool is looking for what it has just made.
-        is_its_own = bool(writes.all) and path.startswith(f"{writes.all[-1].path.rstrip('/')}/")
-        has_failed = status is None or (status >= 400 and (is_its_own or status not in _EXPECTED))
-        writes.end_read(path, has_failed)
+        has_failed = status is None or (status >= 400 and status not in _EXPECTED)
+        writes.end_read(url.partition("?")[0], has_failed)
 
 
 def cut_short(writes: Writes, write: Write) -> None:
@@ -298,6 +295,7 @@ def _read_body(status: int, headers: Headers, body: Callable[[], bytes], write: 
         text = f"{headers.get('x-amzn-errortype', '')} {content[:_START].decode(errors='replace')}"
         if status == 409 and not write.key:  # Then this name means only that the thing exists.
             text = text.replace("ConflictException", "")
+        write.may_be_expected |= "ConditionalCheckFailed" in text  # DynamoDB's 412.
         if kinds.shows_a_used_key(text) and (write.key or not _NO_KEY.search(text)):
             write.fate = Fate.UNKNOWN
         elif write.fate is Fate.REJECTED and kinds.says_throttled(text):

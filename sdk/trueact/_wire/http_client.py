@@ -22,6 +22,7 @@ from trueact._wire.writes import Fate, Write, Writes, watching
 
 _HEADER = re.compile(rb"\n((?i:%b)): (.*)" % "|".join(http.HEADERS).encode())
 _IN_LOWER_CASE = re.compile(_HEADER.pattern.replace(b"?i:", b"?:"))  # Several times as quick.
+_EMPTY = re.compile(rb"\n[Cc]ontent-[Ll]ength: 0(?!\d)")
 _CHUNK_SIZE = re.compile(rb"([\da-fA-F]+)[^\n]*\n")
 
 
@@ -100,7 +101,9 @@ def _endheaders(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
     method, _, rest = connection._buffer[0].decode("latin-1").partition(" ")
     url, host = rest.rpartition(" ")[0], host_of(connection)
     headers = _headers(head) if method != "GET" and _IN_LOWER_CASE.search(head.lower()) else {}
-    write = http.write_of(writes, method, host, url, headers, announced.body)
+    # With no body at hand, one may still follow.
+    is_empty = announced.body is None and _EMPTY.search(head)
+    write = http.write_of(writes, method, host, url, headers, b"" if is_empty else announced.body)
     writes.notes.pop(connection, None)
     if write is not None and announced.checks_connections:
         write.entry = 9, "requests.sessions"

@@ -134,7 +134,6 @@ def _says(text: str) -> Reading:
 def _statement(writes: Writes, read: Reading, owner: Any, args: Any, kwargs: Any) -> _Statement:
     statement = _Statement(writes, *read(writes, owner, args, kwargs))
     statement.cursor = owner
-    statement.values = args[1] if len(args) > 1 else kwargs.get("params", kwargs.get("params_seq"))
     return statement
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from trueact._failures.fields import is_a
-from trueact._wire.starting_over import is_routine
 from trueact._wire.writes import Fate, Write, Writes
 
 _READS = re.compile(
@@ -31,7 +30,6 @@ _IDEMPOTENT = frozenset(
         *("JSON.SET", "JSON.MSET"),
     }
 )
-_ENQUEUES = ("LPUSH", "RPUSH", "XADD", "PUBLISH")  # A counter may well count each try.
 _EXPIRY = frozenset({b"EX", b"PX", b"EXAT", b"PXAT"})
 # With these a second send adds again, or tells the tool that someone else was first.
 _NOT_TWICE = {"SET": {b"NX"}, "ZADD": {b"INCR"}}
@@ -65,10 +63,7 @@ def write_of(writes: Writes, host: str, command: Sequence[bytes]) -> Write | Non
         # Only a SET replaces all that an earlier one did. The others must be the very same.
         detail = key if name == "SET" else hash(tuple(command))
         return Write(name, host, detail=detail, is_idempotent=True)
-    write = Write(name, host, detail=key)
-    if writes.holds_back and name in _ENQUEUES and not is_routine(key.decode(errors="replace")):
-        write.content = hash(tuple(command))
-    return write
+    return Write(name, host, detail=key)
 
 
 def fate_of(write: Write, reply: Any) -> Fate:

@@ -13,15 +13,7 @@ from weakref import WeakKeyDictionary
 from trueact import _failures
 from trueact._failures import kinds
 from trueact._failures.fields import attribute
-from trueact._wire.sql_text import (
-    Kind,
-    likeness_of,
-    may_hide_a_write,
-    meaning_of,
-    question_about,
-    table_added_to,
-)
-from trueact._wire.starting_over import is_routine
+from trueact._wire.sql_text import Kind, may_hide_a_write, meaning_of, question_about
 from trueact._wire.writes import BYSTANDERS, Fate, HeldBack, Write, Writes, unwatched
 
 # "Exists already" and "refers to nothing", which tools often handle. A failed check is neither.
@@ -46,7 +38,6 @@ class Transaction:
     may_have_changes: bool = False  # By a function or a trigger. Kept only for a `Marking`.
     is_aborted: bool = False  # Kept only for a driver that cannot be asked.
     was_expected: bool | None = None  # Of the last statement's error, if it had one.
-    added: int | None = None  # A hash of the rows that it has inserted.
     refusal: Write | None = None
     savepoints: dict[str, bool] = field(default_factory=dict)
     left_open: list[Write] = field(default_factory=list)
@@ -86,7 +77,6 @@ class Statement:
     """Entered round a statement, a commit or a rollback. Each driver answers the questions."""
 
     marker: str | None = None  # Once entered: what the driver must run first, within `marking`.
-    values: object = None  # Its parameters, if the driver has set them.
     counts_triggers = False  # Whether `rows` includes what those have changed.
 
     def __init__(self, writes: Writes, connection: Any, text: str) -> None:
@@ -145,7 +135,6 @@ class Statement:
             self._begin()
         elif self._is_write:
             self.writes.hold_back(transaction.write())  # Before it takes any lock.
-            self._note_rows()
             if (meaning.has_commit or self.commits_at_once()) and not self.is_doomed():
                 self._begin()
         elif isinstance(self.writes, Marking):
@@ -218,12 +207,6 @@ class Statement:
             writes.commits_unmarked()
             transaction.may_have_changes = False
 
-    def _note_rows(self) -> None:
-        table = table_added_to(self._text) if self.writes.holds_back else None
-        if table is not None and not is_routine(table):
-            transaction, rows = self.transaction, likeness_of(self.values)
-            transaction.added = hash((transaction.added or transaction.path, self._text, rows))
-
     def _counts(self) -> bool:
         if "greenlet" in sys.modules and any(map(BYSTANDERS.__getitem__, _awaiting_modules())):
             return False
@@ -232,7 +215,6 @@ class Statement:
     def _begin(self) -> None:
         self._end_doubt()
         write = self.transaction.write()
-        write.content = self.transaction.added
         if isinstance(self.writes, Marking):
             if self._kind is Kind.COMMIT:
                 self.marker = self.writes.marker_for(write, self.place())
@@ -306,7 +288,6 @@ class Statement:
     def _close(self) -> None:
         self._end_doubt()
         self.transaction.has_changes = self.transaction.may_have_changes = False
-        self.transaction.added = None
         self.transaction.savepoints.clear()
 
     def _end_doubt(self) -> None:

@@ -1,10 +1,8 @@
 """What an SQL statement does, as far as its words tell."""
 
-import os
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from enum import Enum, auto
-from itertools import islice
 from typing import NamedTuple
 
 
@@ -69,10 +67,6 @@ _A_CALL = re.compile(
 _TARGET = re.compile(
     r'(?i)\b(?:INTO|UPDATE|DELETE\s+FROM)\s+(?:ONLY\s+)?((?:(?:"[\w $-]+"|\w++)\.?){1,2}+)'
 )
-_INSERT = re.compile(r"(?i)\s*INSERT\s+INTO\s+([^\s(]+)")
-_AT_MOST_ONCE = re.compile(r"(?i)\bON\s+(?:CONFLICT|DUPLICATE)\b|\bNOT\s+EXISTS\b")
-_SCALARS = ("NoneType", "bool", "int", "float", "Decimal", "UUID", "date", "datetime")
-_MOST_COMPARED = 100
 # Whether the table can write with no row counted, and whether this transaction has written.
 # A row's trigger runs with no row counted only if it comes first.
 _MAY_HAVE_WRITTEN = """SELECT EXISTS (
@@ -88,22 +82,6 @@ def question_about(text: str) -> str | None:
     """For PostgreSQL, once a write has counted no row. The name has no quote that could end it."""
     target = _TARGET.search(_LITERALS.sub(" ", text))
     return _MAY_HAVE_WRITTEN.format(table=target[1]) if target else None
-
-
-def table_added_to(text: str) -> str | None:
-    """Of an INSERT that would add its rows again if it ran again."""
-    found = _INSERT.match(text)
-    return found[1] if found and not _AT_MOST_ONCE.search(text) else None
-
-
-def likeness_of(values: object, depth: int = 3) -> Hashable:
-    """Of a statement's parameters. It uses no iterator up, so one is like nothing else."""
-    if isinstance(values, tuple | list | dict) and depth:
-        parts = islice(values.values() if isinstance(values, dict) else values, _MOST_COMPARED)
-        return len(values), *(likeness_of(each, depth - 1) for each in parts)
-    if isinstance(values, str | bytes):
-        return values
-    return repr(values) if type(values).__name__ in _SCALARS else os.urandom(8)
 
 
 def may_hide_a_write(text: str, views: Iterable[str]) -> bool:

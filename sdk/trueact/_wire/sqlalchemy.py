@@ -93,7 +93,6 @@ def _run(text: str | None, wrapped: Any, connection: Any, args: Any, kwargs: Any
         return wrapped(*args, **kwargs)
     statement = _Statement(writes, connection, text or args[1].statement)
     statement.context = None if text else args[1]
-    statement.values = getattr(statement.context, "parameters", None)
     with statement:
         if statement.marker:
             with statement.marking():

@@ -87,7 +87,6 @@ def _run(connection: Any, cursor: Any, text: object, method: Any, *args: Any) ->
         return method(*args)
     statement = _Statement(writes, connection, text)
     statement.cursor, statement.text = cursor, "" if method.__name__ == "executescript" else text
-    statement.values = args[1] if len(args) > 1 else None
     with statement:
         if statement.marker:
             with statement.marking():

@@ -1,10 +1,11 @@
 """Whether a tool that repeats a write is starting over, or means it twice.
 
 It charges a card, fails to send the receipt, and its loop charges again. On the wire that differs
-from a batch in one way: another request has failed in between. With no failure, nothing is stopped.
+from a batch in one way: something has failed in between. With no failure, nothing is stopped.
+
+Databases are left out, as tools keep their own books there at each try.
 """
 
-import functools
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -15,42 +16,41 @@ if TYPE_CHECKING:
     from trueact._wire.writes import Write, Writes
 
 _LONGEST_TRY = 100  # In writes. So that a long batch stays quick.
-# What tools do at the top of each try, wherever in an address it stands, and then at its end.
+# What each try may well do. The first words count anywhere in a path, and the rest at its end.
 _SETTING_UP = "auth oauth login logon signin lock locks lease leases"
 _HARMLESS = """session sessions sign token tokens refresh connect handshake credentials
     log logs audit attempts metric metrics telemetry status poll progress heartbeat ping typing
-    lookup validate check preview quote estimate update upsert set"""
+    lookup validate check preview quote estimate update upsert set receive pull dequeue next"""
+# Slack's way into a channel, and Stripe's update of an object.
+_REPEATABLE = re.compile(r"/conversations\.(?:open|join)$|^/v1/\w+/[a-z]+_[a-z]*[A-Z\d]\w*$")
 _CLEANING_UP = "cancel refund refunds void reverse release rollback abort stop close delete"
 _ID = re.compile(r"/[^/]*\d[^/]*")
 
 
 def is_starting_over(writes: "Writes", first: "Write", again: "Write") -> bool:
     """`again` has the content of `first`, which nothing has repeated so far."""
-    if again.method in ("PATCH", "PUT", "DELETE") or again.repeats(first):
-        return False
-    if again.method in ("POST", "RPC") and is_routine(again.path):
+    if again.method not in ("POST", "MAIL", "RPC") or again.repeats(first):
         return False
     recent = writes.all[-_LONGEST_TRY:]
     for write in recent:
         if write.look_again is not None:
             write.look_again(write)
-    if first not in recent or first.has_failed:
+    if first not in recent or first.has_failed or _is_routine(first.path):
         return False
     place = recent.index(first)
     before, since = recent[:place], recent[place + 1 :]
     begun = len(writes.all) - len(since)
     failures = [at - begun for at in writes.failing_reads.copy().values() if at >= begun]
     failures += _left_failed(since, before)
-    if not (failures or writes.has_given_up):
+    if not (failures or _was_given_up(first, again)):
         return False
     return not any(_takes_back(write, first) for write in since[min(failures, default=0) :])
 
 
-@functools.lru_cache(256)
-def is_routine(name: str) -> bool:
-    """Whether an address, a table or a queue is of a kind that each try may well write to."""
-    last = _ID.sub("", name).rstrip("/").rpartition("/")[2]
-    return has_word(name, _SETTING_UP) or has_word(last, _HARMLESS)
+def _is_routine(path: str) -> bool:
+    last = _ID.sub("", path).rstrip("/").rpartition("/")[2]
+    is_named = has_word(path, _SETTING_UP) or has_word(last, _HARMLESS)
+    return is_named or _REPEATABLE.search(path) is not None
 
 
 def _left_failed(since: list["Write"], before: list["Write"]) -> Iterator[int]:
@@ -65,9 +65,13 @@ def _left_failed(since: list["Write"], before: list["Write"]) -> Iterator[int]:
             yield at
 
 
+def _was_given_up(first: "Write", again: "Write") -> bool:
+    """A job that was in line already is no retry of it."""
+    left_at = first.job.left_at if first.job else None
+    return left_at is not None and (again.job is None or again.job.asked_at > left_at)
+
+
 def _takes_back(write: "Write", first: "Write") -> bool:
-    if write.host != first.host or write.has_failed:
-        return False
-    if write.method == "COMMIT":
-        return write.content is None  # It added no rows, so it may have deleted them.
-    return write.method == "DELETE" or has_word(write.path.rpartition("/")[2], _CLEANING_UP)
+    is_an_undo = write.method == "DELETE" or has_word(write.path.rpartition("/")[2], _CLEANING_UP)
+    is_beside_it = write.host == first.host and not _is_routine(write.path)
+    return is_an_undo and is_beside_it and not write.has_failed

@@ -1,5 +1,6 @@
 """The writes of the attempt that is running here."""
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -73,6 +74,19 @@ class HeldBackInThread(HeldBack, Exception):
     """A worker dies of anything but an `Exception`, and whoever waits for it would then hang."""
 
 
+class ThreadJob:
+    """Work that an attempt has given to a thread. Its times are turns, which never tie."""
+
+    _turns = itertools.count()
+
+    def __init__(self) -> None:
+        self.asked_at = next(self._turns)
+        self.left_at: int | None = None  # When the tool stopped waiting for it.
+
+    def waited_for(self, is_running: bool) -> None:
+        self.left_at = next(self._turns) if is_running else None
+
+
 @dataclass(eq=False)
 class _Request:
     method: str
@@ -90,6 +104,7 @@ class Write(_Request):
     may_be_expected: bool = False  # "Not found" or "exists already", which tools often handle.
     retry_after: float | None = None
     content: int | None = None  # A hash of where it goes and what it says, if that is known.
+    job: ThreadJob | None = None
     may_refuse_in_body: bool = False  # With a 200, as Slack and GraphQL do.
     entry = _HERE  # Where its client was entered, as seen from `begin`.
     # For a fate that is known only later: sets it, or leaves it. Asked whenever the fate matters.
@@ -130,7 +145,7 @@ class Writes:
     is_open = True
     has_other_effects = False  # A process, a file or a socket that nothing watches.
     sabotage: Sabotage | None = None
-    has_given_up = False  # It stopped waiting for a thread's job, and then began another.
+    was_stopped_from_starting_over = False
     round_aiohttp: Callable[..., Any] | None = None  # How a ready policy marks its requests.
     _has_repeated_a_read = False
 
@@ -138,7 +153,7 @@ class Writes:
         self.all: list[Write] = []
         self.notes: dict[Hashable, object] = {}  # For a watcher's own use.
         self.threads: set[int] = set()  # Those that the attempt has started, while they run.
-        self.left_running: set[object] = set()  # The jobs that it has stopped waiting for.
+        self.jobs: dict[int, ThreadJob] = {}  # By the thread that is at work on each.
         # By its path, each read whose last try failed, with the number of writes before its first.
         self.failing_reads: dict[str, int] = {}
         self._first_with: dict[int, Write | None] = {}  # By content. `None` once it is a habit.
@@ -159,6 +174,8 @@ class Writes:
         if self._doubtful:
             self.hold_back(write)
         if write.content is not None and self.holds_back:
+            if self.jobs:
+                write.job = self.jobs.get(threading.get_ident())
             first = self._first_with.setdefault(write.content, write)
             if first is not None and first is not write:
                 self._heed_repeat(first, write)
@@ -225,6 +242,7 @@ class Writes:
     def _heed_repeat(self, first: Write, write: Write) -> None:
         assert write.content is not None
         if is_starting_over(self, first, write):
+            self.was_stopped_from_starting_over = True
             raise self._held_back("The tool began again after a failure")
         self._first_with[write.content] = write if first.has_failed else None
 

@@ -17,7 +17,7 @@ from tests.wire import clients
 from tests.wire.clients import ending_of
 from tests.wire.cutting import loops
 from tests.wire.services import LOST, OK, Reply, Service
-from trueact import InDoubt, Watch, calls, verified
+from trueact import InDoubt, Watch, calls, services, verified
 
 pytestmark = pytest.mark.usefixtures("trueact_sandbox", "run")
 BUSY, REFUSED = Reply(429), Reply(400)
@@ -69,6 +69,17 @@ def test_the_caller_is_told_why(service):
     with pytest.raises(InDoubt, match="began again after a failure"):
         buy()
     assert (ending_of(buy), count(service), len(calls.find())) == (InDoubt, 1, 1)
+
+
+def test_a_ready_policy_finishes_the_job_with_one_charge(closing, loopback_only):
+    bank = closing(Service(OK, BUSY, honours_keys=True))
+
+    @verified(services.idempotency_key(bank.url, lifetime=3600))
+    def buy():
+        retried(lambda: [post(bank, "/charges"), post(bank, "/receipts")])
+        return "Done."
+
+    assert (buy(), count(bank), count(bank, "/receipts")) == ("Done.", 1, 1)
 
 
 def a_batch_that_is_retried_whole(api):

@@ -158,7 +158,9 @@ def _is_alike(identity: Identity, found: Record) -> bool:
 def _is_another_occurrence(identity: Identity, found: Record) -> bool:
     """One that this pass has been answered by, or will come to in its turn."""
     ahead = range(identity.occurrence + 1, identity.occurrence + intent.NEIGHBOURS)
-    is_ahead = intent.is_met_in_order(identity, found) and found.id in map(identity.id_of, ahead)
+    did_nothing = found.state in WITHOUT_EFFECT and not found.stepped
+    may_wait = did_nothing or intent.is_met_in_order(identity, found)
+    is_ahead = may_wait and found.id in map(identity.id_of, ahead)
     return is_ahead or intent.was_answered(identity, found)
 
 

@@ -5,7 +5,6 @@ and where that cannot, the caller is told with `Repeated`.
 """
 
 import json
-from dataclasses import replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
@@ -193,16 +192,6 @@ def _has_answered(found: Record, who: Asker, identity: Identity) -> bool:
 def was_answered(identity: Identity, found: Record) -> bool:
     """Whether this pass was told that it worked, whatever the ledger has heard of that."""
     return identity.order is not None and found.id in identity.order.answered
-
-
-async def sign_off_the_followed(call: "ToolCall", neighbours: list[Record]) -> None:
-    """A write that follows a call shows that it was answered, even if the ledger missed that."""
-    for at, found in enumerate(neighbours):
-        if found.state in DONE and not found.caller_told:
-            later = (each for each in neighbours if each.began_at >= _last_sent(found))
-            if any(each.follows == found.id for each in later):
-                neighbours[at] = replace(found, caller_told=True)
-                await call.claim.tell(neighbours[at])
 
 
 def has_written_since(identity: Identity) -> bool:

@@ -34,7 +34,6 @@ async def look_first(call: "ToolCall") -> Situation | Outcome:
     if order is not None and order.earlier is None:
         order.earlier = await intent.neighbours(call, identity.draft.conversation_hash, None)
         await holds.hold_for_the_dead(call, order.earlier)
-        await intent.sign_off_the_followed(call, order.earlier)
     if order is not None and order.is_resumed and order.was_paused is None:
         await paused.recall(claim, order)
     if identity.may_be_retry:

@@ -33,8 +33,7 @@ def is_starting_over(writes: "Writes", first: "Write", again: "Write") -> bool:
         return False
     recent = writes.all[-_LONGEST_TRY:]
     for write in recent:
-        if write.look_again is not None:
-            write.look_again(write)
+        write.update_fate()
     if first not in recent or first.has_failed or _is_routine(first.path):
         return False
     place = recent.index(first)

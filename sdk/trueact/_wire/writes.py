@@ -129,6 +129,10 @@ class Write(_Request):
         """As its tool saw it."""
         return self.fate not in (Fate.LANDED, None)
 
+    def update_fate(self) -> None:
+        if self.look_again is not None:
+            self.look_again(self)
+
     def repeats(self, earlier: "Write") -> bool:
         """Whether the two together can have only one effect."""
         has_same_key = self.key is not None and self.key == earlier.key
@@ -191,7 +195,9 @@ class Writes:
         if self.holds_back and self._doubtful and write.target in self._doubtful:
             for earlier in self._in_doubt(write.target):
                 if earlier.fate is Fate.UNKNOWN and not write.repeats(earlier):
-                    raise self._held_back("A request got no clear reply")
+                    raise self._held_back(
+                        "A request got no clear reply, so its retry was held back."
+                    )
 
     def end(self, write: Write, fate: Fate) -> bool:
         """Whether chaos wants the reply lost. If so, the watcher raises its client's own error."""
@@ -229,8 +235,7 @@ class Writes:
         """Each write as it stands. A retry that landed closes the unknown that it repeated."""
         writes, landed = list(self.all), {}
         for write in writes:
-            if write.look_again is not None:
-                write.look_again(write)
+            write.update_fate()
         for write in reversed(writes):
             if write.fate is Fate.LANDED or write.finds_it_done:
                 landed[write.target, write.key] = write
@@ -243,12 +248,14 @@ class Writes:
         assert write.content is not None
         if is_starting_over(self, first, write):
             self.was_stopped_from_starting_over = True
-            raise self._held_back("The tool began again after a failure")
+            raise self._held_back(
+                "The tool began again after a failure, so its retry was held back."
+            )
         self._first_with[write.content] = write if first.has_failed else None
 
     def _held_back(self, why: str) -> HeldBack:
         kind = HeldBackInThread if threading.get_ident() in self.threads else HeldBack
-        return kind(f"{why}, so its retry was held back.")
+        return kind(why)
 
     def _is_declared(self, write: Write) -> bool:
         request = f"{write.method} {write.host}{write.path}"
@@ -261,8 +268,7 @@ class Writes:
         """Those that are unknown or under way. The rest are dropped, to keep a batch quick."""
         earlier = self._doubtful[target]
         for write in list(earlier):
-            if write.look_again is not None:
-                write.look_again(write)
+            write.update_fate()
             if write.fate not in (None, Fate.UNKNOWN):
                 earlier.pop(write, None)
         return list(earlier)

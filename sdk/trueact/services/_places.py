@@ -54,8 +54,7 @@ class Place:
     def fate(self) -> Fate | None:
         """Of its last try in this attempt."""
         for write in self.tries:
-            if write.look_again is not None:
-                write.look_again(write)
+            write.update_fate()
         return self.tries[-1].fate if self.tries else Fate.UNSENT
 
     @property

@@ -1,11 +1,10 @@
 """Choosing the one commit of an attempt that takes its marker, and noticing every other write."""
 
-import threading
 import time
 from collections.abc import Callable, Hashable
 
 from trueact._wire.sql import Marking
-from trueact._wire.writes import Fate, HeldBack, HeldBackInThread, Write
+from trueact._wire.writes import Fate, HeldBack, Write
 
 _LATE_SECONDS = 600.0
 
@@ -68,8 +67,7 @@ class MarkedWrites(Marking):
 
     def commits_unmarked(self) -> None:
         if self._is_open and not self.note_other():
-            kind = HeldBackInThread if threading.get_ident() in self.threads else HeldBack
-            raise kind("The ledger could not note this write, so it was not sent.")
+            raise self._held_back("The ledger could not note this write, so it was not sent.")
 
     def begin(self, write: Write, is_http: bool = False) -> Write | None:
         is_marked = write is self._offered

@@ -166,9 +166,9 @@ def a_read_retried_in_place(api):
 
 
 def an_expected_refusal(api):
-    api.reset(OK, Reply(409), OK, Reply(404))
-    for method in ("POST", "GET", "GET"):
-        post(api, f"/tickets?{method == 'POST'}")
+    api.reset(OK, Reply(409), OK, OK, OK, Reply(404))
+    for method in ("POST", "POST", "GET", "GET"):
+        post(api, f"/tickets?{method}")
         with contextlib.suppress(requests.HTTPError):
             post(api, "/labels", method=method)
 
